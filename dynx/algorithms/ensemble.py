@@ -1,0 +1,147 @@
+"""The ensemble Kalman filter with perturbed observations, and its Rauch–Tung–Striebel smoother."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynx.algorithms.kernels import Kernel
+from dynx.algorithms.posterior import Mixture, Paths
+from dynx.algorithms.protocol import FilterConfig, refuse_special_states
+from dynx.algorithms.series import Series, Step, previous_row
+from dynx.algorithms.system import System
+from dynx.gaussian.algebra import LOG_2PI, Conditional, Gaussian, standard_normal
+from dynx.gaussian.factors import attach_derivative, diagonal, invert, triangularize
+from dynx.models.checks import as_matrix, check_count, check_parameter
+from dynx.models.distributions import moments
+
+
+def gaspari_cohn(distance: Array) -> Array:
+    """A correlation that is one at distance zero and zero from distance two on."""
+    r = jnp.clip(distance, 1.0, 2.0)
+    near = 1 + distance**2 * (-5 / 3 + distance * (5 / 8 + distance * (1 / 2 - distance / 4)))
+    return jnp.where(distance <= 1, near, (2 - r) ** 4 * (r**2 + 2 * r - 1 / 2) / (12 * r))
+
+
+def _anomalies(members: Array) -> Array:
+    return (members - members.mean(0)) / (len(members) - 1) ** 0.5
+
+
+class EnKFConfig(FilterConfig):
+    """The ensemble Kalman filter, for large states seen through Gaussian noise.
+
+    `inflation` multiplies the ensemble's spread before each update. `localization` tapers its
+    covariance: a `(d, d)` correlation matrix, or the half-width of a Gaspari–Cohn taper on the states'
+    positions around a ring. The same `seed` gives the same estimate.
+
+    Example:
+        >>> handler = dsx.Filter(dsx.EnKFConfig(n_members=20, inflation=1.05, localization=4.0))
+    """
+
+    n_members: int = 200
+    inflation: Any = 1.0
+    localization: Any = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("n_members", self.n_members, least=2)
+        check_parameter("inflation", self.inflation)
+        if self.localization is not None and not np.ndim(self.localization):
+            check_parameter("localization", self.localization)
+
+    def prepare(self, system: System) -> FilterConfig:
+        refuse_special_states(self, system)
+        if not system.observation.is_gaussian or system.observation.hides_state_in_spread:
+            raise ValueError(
+                "EnKFConfig needs Gaussian observations whose mean depends on the state. Use QuadratureConfig() or PFConfig()."
+            )
+        if np.ndim(self.localization):
+            as_matrix("localization", self.localization, system.state_dim, system.state_dim)
+        return self
+
+    def _key(self, step: Step, purpose: int) -> Array:
+        return jax.random.fold_in(step.key, 4 * self.seed + purpose)
+
+    def _noise(self, key: Array, factor: Array) -> Array:
+        noise = standard_normal(key, (self.n_members, factor.shape[1]))
+        return (noise - noise.mean(0)) @ factor.T
+
+    def _taper(self, system: System) -> Array | None:
+        if self.localization is None:
+            return None
+        taper, size = jnp.asarray(self.localization, float), system.state_dim
+        if not taper.ndim:
+            apart = abs(np.arange(size) - np.arange(size)[:, None])
+            # The chord, not the arc, keeps the taper a correlation on small rings.
+            taper = gaspari_cohn(size / np.pi * np.sin(np.pi * apart / size) / taper)
+        return jnp.pad(taper, (0, system.size - size), constant_values=1.0)
+
+    def init(self, system: System, step: Step) -> Array:
+        if system.has_gaussian_start:
+            start = system.initial_moments(step)
+            return start.mean + self._noise(self._key(step, 0), start.factor)
+        return jax.vmap(lambda key: system.draw_initial(key, step))(
+            jax.random.split(self._key(step, 0), self.n_members)
+        )
+
+    def predict(self, system: System, state: Array, step: Step) -> Array:
+        transition, key = system.transition, self._key(step, 1)
+        if isinstance(transition, Kernel) and transition.is_additive:
+            noise = self._noise(key, transition.law(jnp.zeros(system.size), step.move).factor)
+            return jax.vmap(lambda x: transition.law(x, step.move).mean)(state) + noise
+        return jax.vmap(lambda key, x: transition.draw(key, x, step.move))(jax.random.split(key, self.n_members), state)
+
+    def advance(self, system: System, state: Array, step: Step) -> Array:
+        members = super().advance(system, state, step)
+        return members + jnp.where(step.moves & step.seen.any(), self.inflation - 1, 0.0) * (members - members.mean(0))
+
+    def update(self, system: System, state: Array, step: Step) -> tuple[Array, Array]:
+        def expected(x: Array) -> Array:
+            return jnp.where(step.seen, system.observation.law(x, step.here).mean, 0.0)
+
+        centre, predicted = state.mean(0), jax.vmap(expected)(state)
+        noise = moments(system.observation.law(centre, step.here))
+        noise = Conditional(jnp.zeros((len(step.y), 1)), noise).masked(step.seen).at_centre
+        spread = _anomalies(predicted)
+        cross, cov, taper = _anomalies(state).T @ spread, spread.T @ spread, self._taper(system)
+        if taper is None:
+            root = attach_derivative(
+                triangularize(lax.stop_gradient(jnp.hstack([spread.T, noise.factor]))), cov + noise.cov
+            )
+        else:
+            # A sensor sits where the states that it reads do.
+            reads = lax.stop_gradient(abs(jax.jacfwd(expected)(centre)))
+            reach = taper @ reads.T
+            length = jnp.sqrt(diagonal(reads @ reach))
+            reach, reads = (jnp.where(length > 0, matrix / length, 0.0) for matrix in (reach, reads.T))
+            cross, cov = cross * reach, cov * (reads.T @ reach) + noise.cov
+            empty = jnp.diag(diagonal(cov) == 0)
+            root = jnp.linalg.cholesky(cov + empty) - empty
+        inverse, alive = invert(root)
+        whitener = inverse * alive[:, None]
+        innovations = (step.y + self._noise(self._key(step, 2), noise.factor) - predicted) @ whitener.T
+        log_scale = (jnp.log(jnp.where(alive, diagonal(root), 1.0)) + alive * LOG_2PI / 2).sum()
+        return state + innovations @ (whitener @ cross.T), -0.5 * (innovations.mean(0) ** 2).sum() - log_scale
+
+    def marginal(self, system: System, state: Array) -> Mixture:
+        # Stretched so that the points' own covariance is the ensemble's unbiased one.
+        return Mixture(jnp.full(len(state), 1 / len(state)), state.mean(0) + _anomalies(state) * len(state) ** 0.5)
+
+    def smooth(self, system: System, series: Series) -> Paths:
+        last, (predicted, updated) = self.run(system, series, lambda predicted, updated, _: (predicted, updated))
+        taper = self._taper(system)
+
+        def back(smoothed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            forecast, earlier = row
+            std = lax.stop_gradient(forecast.std(0))
+            scale = jnp.where(std > 1e-14 * abs(forecast).max(0), 1 / std, 0.0)
+            later, before = _anomalies(forecast) * scale, _anomalies(earlier)
+            if taper is None:
+                slope = jnp.linalg.pinv(later, rtol=1e-10) @ before
+            else:
+                slope = jnp.linalg.pinv(taper * (later.T @ later), rtol=1e-10) @ (taper * (later.T @ before))
+            return earlier + (smoothed - forecast) * scale @ slope, smoothed
+
+        return Paths(lax.scan(back, last, (predicted, previous_row(updated)), reverse=True)[1])

@@ -1,0 +1,110 @@
+"""The forward–backward algorithm for a categorical state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynx.algorithms.discrete_chain import (
+    DiscreteChain,
+    ParallelDiscreteChain,
+    log_normalize,
+    over_categories,
+    safe_log,
+)
+from dynx.algorithms.initial import category_probs, transition_matrix
+from dynx.algorithms.posterior import Mixture
+from dynx.algorithms.protocol import FilterConfig, refuse_special_states
+from dynx.algorithms.series import Series, Step
+from dynx.algorithms.system import System
+from dynx.tracing.loops import prefix_scan, take
+
+_SAFE_PROBABILITY = 1e-120
+
+
+def _matrix(system: System, step: Step) -> Array:
+    return jnp.where(
+        step.moves, transition_matrix(system.transition, system.categories, step.move), jnp.eye(system.categories)
+    )
+
+
+def _emissions(system: System, step: Step) -> Array:
+    values = jnp.arange(float(system.categories))[:, None]
+    return jax.vmap(lambda x: system.observation.log_prob(step.y, x, step.here, step.seen))(values)
+
+
+def _log_product(a: Array, b: Array) -> Array:
+    return log_normalize(a[..., None] + b, axis=-2)[1]
+
+
+class HMMConfig(FilterConfig):
+    """Exact inference for a categorical state. `parallel` runs it as an associative scan.
+
+    Example:
+        >>> handler = dsx.Smoother(dsx.HMMConfig())
+    """
+
+    parallel: bool = False
+
+    def prepare(self, system: System) -> FilterConfig:
+        if not system.categories:
+            raise ValueError(
+                "HMMConfig needs a categorical state, whose initial condition and evolution are dist.Categorical. "
+                "For this model use Filter() with no config, KFConfig(), UKFConfig() or PFConfig()."
+            )
+        refuse_special_states(self, system, categorical=True)
+        return self
+
+    def init(self, system: System, step: Step) -> Array:
+        return safe_log(category_probs(system.initial_laws(step)[0], system.categories))
+
+    def advance(self, system: System, state: Array, step: Step) -> Array:
+        return _log_product(state, safe_log(_matrix(system, step)))
+
+    def update(self, system: System, state: Array, step: Step) -> tuple[Array, Array]:
+        return log_normalize(state + _emissions(system, step))
+
+    def marginal(self, system: System, state: Array) -> Mixture:
+        return over_categories(jnp.exp(state))
+
+    def run(self, system: System, series: Series, keep: Callable[[Any, Any, Array], Any]) -> tuple[Any, Any]:
+        if not self.parallel:
+            return super().run(system, series, keep)
+        start = self.start(system, series)
+        spans = series.map(lambda step: safe_log(_matrix(system, step)) + _emissions(system, step))
+        spans = prefix_scan(lambda a, b: log_normalize(_log_product(a, b), axis=(0, 1))[0], spans)
+        before = jnp.vstack([start, log_normalize(_log_product(start, spans[:-1]))[0]])
+        states, kept = series.map(lambda step, state: self.row(system, state, step, keep), before)
+        return take(states, -1), kept
+
+    def log_likelihoods(self, system: System, series: Series) -> Array:
+        """With plain probabilities if none comes near underflow, which is several times faster than logs."""
+        in_logs = super().log_likelihoods
+        if self.parallel:
+            return in_logs(system, series)
+        emissions = series.map(lambda step: _emissions(system, step))
+        top = lax.stop_gradient(emissions.max(1))
+
+        def row(probs: Array, step: Step, likelihood: Array) -> tuple[Array, tuple[Array, Array]]:
+            predicted = probs @ _matrix(system, step)
+            total = jnp.maximum(predicted @ likelihood, _SAFE_PROBABILITY)
+            return predicted * likelihood / total, (total, jnp.where(step.moves, predicted.min(), total))
+
+        likelihoods = jnp.exp(emissions - jnp.where(top == -jnp.inf, 0.0, top)[:, None])
+        totals, least = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
+        quick = jnp.where(series.rows.seen.any(1), jnp.log(totals) + top, 0.0)
+        return lax.cond(least.min() > _SAFE_PROBABILITY, lambda: quick, jax.checkpoint(lambda: in_logs(system, series)))
+
+    def smooth(self, system: System, series: Series) -> DiscreteChain:
+        last, filtered = self.run(system, series, lambda predicted, updated, _: updated)
+
+        def backward(step: Step, earlier: Array) -> Array:
+            return jnp.exp(log_normalize(earlier + safe_log(_matrix(system, step)).T)[0])
+
+        chain = ParallelDiscreteChain if self.parallel else DiscreteChain
+        return chain(jnp.exp(last), series.map(backward, jnp.vstack([filtered[:1], filtered[:-1]])))
+
+    def most_probable_path(self, system: System, series: Series) -> Array:
+        return self.smooth(system, series).viterbi()[:, None].astype(float)

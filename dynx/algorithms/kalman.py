@@ -1,0 +1,114 @@
+"""The Gaussian filter and smoother. The Kalman filter, the EKF and the UKF differ only in their rule."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from dynx.algorithms import quadrature
+from dynx.algorithms.flows import Flow
+from dynx.algorithms.gaussian_chain import GaussianChain, Link
+from dynx.algorithms.kernels import Kernel
+from dynx.algorithms.posterior import Mixture
+from dynx.algorithms.protocol import FilterConfig
+from dynx.algorithms.series import Series, Step
+from dynx.algorithms.system import System
+from dynx.gaussian.algebra import Conditional, Gaussian, condition, marginalize
+from dynx.gaussian.factors import attach_derivative
+from dynx.gaussian.linearization import Rule, Taylor
+from dynx.tracing.loops import select
+
+
+class GaussianFilter(FilterConfig):
+    """A filter whose state is one Gaussian.
+
+    The Gaussian may have entries after the system's own. They ride along, untouched by the transition
+    and unseen by the sensors; the smoother keeps the previous state there.
+    """
+
+    @property
+    def rule(self) -> Rule:
+        """How nonlinear Gaussian kernels are linearized."""
+        return Taylor()
+
+    def integrates(self, observation: Kernel) -> bool:
+        """Whether the update is by quadrature, and not by linearization."""
+        return not observation.is_gaussian or observation.hides_state_in_spread
+
+    @property
+    def quadrature_nodes(self) -> int | None:
+        """The number of nodes in each direction; `None` for the default."""
+        return None
+
+    def check_moments(self, system: System) -> None:
+        """Refuse laws that a Gaussian cannot stand for."""
+        if isinstance(system.transition, Kernel) and not system.transition.has_moments():
+            raise ValueError(
+                f"{type(self).__name__} needs the transition's mean and variance, which NumPyro lacks. Use PFConfig()."
+            )
+        if self.integrates(system.observation):
+            quadrature.check(system.observation, system.size)
+
+    def init(self, system: System, step: Step) -> Gaussian:
+        return system.initial_moments(step).squared()
+
+    def linear_move(self, system: System, belief: Gaussian, step: Step) -> Conditional:
+        """The row's transition about the belief's mean; the identity if the row does not move."""
+        inputs = step.move
+        if isinstance(system.transition, Flow):
+            inputs = inputs._replace(t_next=jnp.where(step.moves, inputs.t_next, inputs.t))
+        move = _about(step.centre_before, belief, lambda b: system.transition.linearize(self.rule, b, inputs))
+        return select(step.moves, move, Conditional.identity(belief.mean, move.at_centre.factor.shape[1]))
+
+    def linear_sensors(self, system: System, belief: Gaussian, step: Step) -> Conditional:
+        """The row's observed entries about the belief's mean."""
+        return _about(step.centre, belief, lambda b: system.observation.linearize(self.rule, b, step.here)).masked(
+            step.seen
+        )
+
+    def advance(self, system: System, state: Gaussian, step: Step) -> Gaussian:
+        slope, noise = self.linear_move(system, state.head(system.size), step)
+        if riders := len(state.mean) - system.size:
+            slope, below = block_diag(slope, jnp.eye(riders)), [(0, riders), (0, 0)]
+            mean = jnp.concatenate([noise.mean, state.mean[system.size :]])
+            noise = Gaussian(mean, jnp.pad(noise.cov, (0, riders)), jnp.pad(noise.factor, below))
+        return marginalize(state, Conditional(slope, noise))
+
+    def update(self, system: System, state: Gaussian, step: Step) -> tuple[Gaussian, Array]:
+        if not self.integrates(system.observation):
+            sensors, y = self.linear_sensors(system, state.head(system.size), step), step.y
+        elif step.centre is None:
+            return quadrature.update(system.observation, system.size, state, step, self.quadrature_nodes)
+        else:
+            sensors, y = quadrature.newton_observation(system.observation, state.mean[: system.size], step)
+        slope = jnp.pad(sensors.slope, [(0, 0), (0, len(state.mean) - system.size)])
+        return condition(state, sensors._replace(slope=slope), y)
+
+    def marginal(self, system: System, state: Gaussian) -> Mixture:
+        return Mixture.of(state)
+
+    def link(self, system: System, state: Gaussian, step: Step) -> tuple[Gaussian, Link]:
+        """One row of the filter, with the previous state's whitened coordinates riding along."""
+        size, root = system.size, attach_derivative(state.factor, state.cov)
+        identity = jnp.eye(size)
+        joint = Gaussian(
+            jnp.pad(state.mean, (0, size)),
+            jnp.block([[state.cov, root], [root.T, identity]]),
+            jnp.vstack([state.factor, identity]),
+        )
+        joint = self.update(system, self.advance(system, joint, step), step)[0]
+        root = attach_derivative(joint.factor, joint.cov)
+        link = Link(joint.mean[:size], root[:size, :size], joint.mean[size:], root[size:, :size], root[size:, size:])
+        return joint.head(size)._replace(factor=joint.factor[:size, :size]), link
+
+    def smooth(self, system: System, series: Series) -> GaussianChain:
+        return GaussianChain(
+            series.scan(lambda state, step: self.link(system, state, step), self.start(system, series))[1]
+        )
+
+
+def _about(centre: Array | None, belief: Gaussian, linearize: Any) -> Conditional:
+    return (
+        linearize(belief) if centre is None else linearize(belief._replace(mean=centre)).shifted(belief.mean - centre)
+    )

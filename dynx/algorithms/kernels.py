@@ -1,0 +1,113 @@
+"""Staged conditional laws: what a filter needs of a transition or an observation model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from dynx.algorithms.series import Inputs
+from dynx.gaussian.algebra import Conditional, Gaussian
+from dynx.gaussian.linearization import Rule, Taylor
+from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments, size_of, standardize
+from dynx.tracing.degree import AFFINE
+from dynx.tracing.node import Node
+from dynx.tracing.staging import Staged, stage
+
+STATE, CONTROL, TIME, NEXT_TIME, GAP = range(5)
+
+
+class Transition(Node):
+    """The law of the next state given this one."""
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is Gaussian, with an affine mean and a covariance that is free of the state."""
+        raise NotImplementedError
+
+    def linearize(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> Conditional:
+        """A linear Gaussian stand-in, about the belief's mean."""
+        raise NotImplementedError
+
+    def law(self, x: Array, inputs: Inputs) -> dist.Distribution:
+        """The distribution given the state `x`."""
+        return FactoredNormal.of(self.linearize(Taylor(), Gaussian.point(x), inputs).at_centre)
+
+    def draw(self, key: Array, x: Array, inputs: Inputs) -> Array:
+        """One draw, as a vector."""
+        return draw(self.law(x, inputs), key)
+
+    def allows(self, start: Callable[[], Array], inputs: Inputs) -> Array:
+        """Whether a solve can begin at `start()`."""
+        return jnp.asarray(True)
+
+    def explain_failure(self, x: Array, inputs: Inputs) -> str | None:
+        """For a solver, why it could not go on from `x`."""
+        return None
+
+
+class Kernel(Transition):
+    """A distribution that the user wrote as a function of the state."""
+
+    function: Staged
+
+    @classmethod
+    def of(cls, name: str, function: Callable[[Array, Inputs], Any], x: Array, inputs: Inputs) -> "Kernel":
+        """Stage `function(x, inputs) -> Distribution`."""
+        staged = stage(lambda x, *rest: standardize(name, function(x, Inputs(*rest))), x, *inputs)
+        return cls(staged.with_difference(NEXT_TIME, TIME, GAP))
+
+    @property
+    def size(self) -> int:
+        """The number of entries in a draw."""
+        return size_of(self.function.abstract)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the law is Gaussian for each state."""
+        return isinstance(self.function.abstract, FactoredNormal)
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether the law is Gaussian with a covariance that is free of the state."""
+        return self.is_gaussian and not self.function.degree(STATE).covariance_matrix
+
+    @property
+    def is_linear(self) -> bool:
+        return self.is_additive and self.function.degree(STATE).loc <= AFFINE
+
+    @property
+    def hides_state_in_spread(self) -> bool:
+        """Whether the law depends on the state, but its mean does not."""
+        location = vars(self.function.degree(STATE)).get("loc", 1)
+        return (
+            not location
+            and self.function.uses(STATE)
+            and not isinstance(self.function.abstract, dist.TransformedDistribution)
+        )
+
+    def law(self, x: Array, inputs: Inputs) -> dist.Distribution:
+        return self.function(x, *inputs)
+
+    def linearize(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> Conditional:
+        def kernel(x: Array) -> Gaussian:
+            return moments(self.law(x, inputs))
+
+        if not self.is_linear:
+            return rule(kernel, belief, self.is_additive)
+        # The slope at a fixed point is the same, and leaves the loop.
+        return Conditional(Taylor()(kernel, Gaussian.point(jnp.zeros_like(belief.mean))).slope, kernel(belief.mean))
+
+    def log_prob(self, value: Array, x: Array, inputs: Inputs, seen: Array | None = None) -> Array:
+        """The log density of the `seen` entries of `value` given `x`."""
+        return log_prob_terms(self.law(x, inputs), value, jnp.ones(value.shape, bool) if seen is None else seen).sum()
+
+    def has_moments(self) -> bool:
+        """Whether NumPyro knows the law's mean and variance."""
+        try:
+            jax.eval_shape(moments, self.function.abstract)
+        except NotImplementedError:
+            return False
+        return True

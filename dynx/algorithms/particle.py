@@ -1,0 +1,185 @@
+"""The particle filter, and a smoother by backward sampling.
+
+Gradients follow Ścibior and Wood: a resampled particle keeps the derivative of its old weight, and a
+draw that cannot be reparameterized adds its score.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array, lax
+
+from dynx.algorithms.discrete_chain import log_normalize
+from dynx.algorithms.kernels import Kernel
+from dynx.algorithms.posterior import Mixture, Paths
+from dynx.algorithms.protocol import FilterConfig
+from dynx.algorithms.series import Series, Step, previous_row
+from dynx.algorithms.system import System
+from dynx.gaussian.algebra import Gaussian, gain, standard_normal
+from dynx.gaussian.factors import attach_derivative
+from dynx.gaussian.linearization import Taylor
+from dynx.models.checks import check_count
+from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments
+
+_BACKWARD_PROPOSALS = 16
+
+
+class Cloud(NamedTuple):
+    """Weighted particles. Gaussian noise that they all share is `pending`: drawn once the data are seen."""
+
+    particles: Array
+    log_weights: Array
+    ancestors: Array
+    pending: Gaussian
+
+
+def systematic_resample(key: Array, log_weights: Array) -> Array:
+    """The ancestor of each new particle, in O(N)."""
+    count, cumulative = len(log_weights), jnp.cumsum(jnp.exp(log_weights))
+    offspring_so_far = jnp.floor(count * cumulative / cumulative[-1] + jax.random.uniform(key)).astype(jnp.int32)
+    return jnp.minimum(
+        jnp.cumsum(jnp.zeros(count, jnp.int32).at[offspring_so_far].add(1, mode="drop")), count - 1
+    ).astype(jnp.int32)
+
+
+def _only_derivative(value: Array) -> Array:
+    value = jnp.where(jnp.isfinite(value), value, 0.0)
+    return value - lax.stop_gradient(value)
+
+
+def _scored_draw(law: dist.Distribution, key: Array) -> tuple[Array, Array]:
+    x = draw(law, key)
+    if isinstance(law, FactoredNormal) or law.has_rsample or not _has_density(law):
+        return x, jnp.zeros(())
+    x = lax.stop_gradient(x)
+    return x, _only_derivative(log_prob_terms(law, x, jnp.ones(x.shape, bool)).sum())
+
+
+def _has_density(law: dist.Distribution) -> bool:
+    return type(law).log_prob is not dist.Distribution.log_prob and law.support is not None
+
+
+class PFConfig(FilterConfig):
+    """A particle filter, for any model that can be simulated. Its likelihood is an unbiased estimate.
+
+    It resamples when the effective sample size falls below `ess_threshold` times `n_particles`. With
+    additive Gaussian noise and linear Gaussian sensors it uses the optimal proposal. The same `seed`
+    gives the same estimate; `PMMH` is the sampler that is exact for it.
+
+    Example:
+        >>> handler = dsx.Filter(dsx.PFConfig(n_particles=2000))
+    """
+
+    n_particles: int = 1000
+    ess_threshold: float = 0.5
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("n_particles", self.n_particles, least=2)
+        if not 0 <= self.ess_threshold <= 1:
+            raise ValueError(f"ess_threshold is a share of the particles, from 0 to 1; got {self.ess_threshold}.")
+
+    def _keys(self, step: Step, purpose: int, count: int = 1) -> Array:
+        return jax.random.split(jax.random.fold_in(step.key, 8 * self.seed + purpose), count)
+
+    def _nothing_pending(self, system: System) -> Gaussian:
+        return Gaussian.point(jnp.zeros(system.size)).squared()
+
+    def init(self, system: System, step: Step) -> Cloud:
+        count, laws = self.n_particles, system.initial_laws(step)
+        even, own = jnp.full(count, -jnp.log(count)), jnp.arange(count, dtype=jnp.int32)
+        if system.has_gaussian_start:
+            start = system.initial_moments(step).squared()
+            return Cloud(jnp.tile(start.mean, (count, 1)), even, own, start._replace(mean=jnp.zeros(system.size)))
+
+        def one(key: Array) -> tuple[Array, Array]:
+            parts, scores = zip(*map(_scored_draw, laws, jax.random.split(key, len(laws))), strict=True)
+            return jnp.concatenate(parts), jnp.stack(scores).sum()
+
+        particles, scores = jax.vmap(one)(self._keys(step, 0, count))
+        return Cloud(particles, even + scores, own, self._nothing_pending(system))
+
+    def predict(self, system: System, state: Cloud, step: Step) -> Cloud:
+        count, transition, frozen = self.n_particles, system.transition, lax.stop_gradient(state.log_weights)
+        resample = jnp.exp(2 * frozen).sum() * self.ess_threshold * count > 1
+        ancestors = lax.cond(
+            resample, lambda: systematic_resample(self._keys(step, 1)[0], frozen), lambda: state.ancestors
+        )
+        inherited = state.log_weights[ancestors]
+        log_weights = jnp.where(resample, _only_derivative(inherited) - jnp.log(count), inherited)
+        particles, pending, keys = state.particles[ancestors], self._nothing_pending(system), self._keys(step, 2, count)
+        if not isinstance(transition, Kernel):
+            return Cloud(
+                jax.vmap(lambda key, x: transition.draw(key, x, step.move))(keys, particles),
+                log_weights,
+                ancestors,
+                pending,
+            )
+        if transition.is_additive:
+            pending = moments(transition.law(pending.mean, step.move)).squared()._replace(mean=pending.mean)
+            return Cloud(
+                jax.vmap(lambda x: transition.law(x, step.move).mean)(particles), log_weights, ancestors, pending
+            )
+        particles, scores = jax.vmap(lambda key, x: _scored_draw(transition.law(x, step.move), key))(keys, particles)
+        return Cloud(particles, log_weights + scores, ancestors, pending)
+
+    def advance(self, system: System, state: Cloud, step: Step) -> Cloud:
+        return super().advance(system, state._replace(ancestors=jnp.arange(self.n_particles, dtype=jnp.int32)), step)
+
+    def update(self, system: System, state: Cloud, step: Step) -> tuple[Cloud, Array]:
+        observation, particles, pending = system.observation, state.particles, state.pending
+        if observation.is_linear:
+            sensors = observation.linearize(Taylor(), pending, step.here).masked(step.seen)
+            update = gain(pending, sensors)
+
+            def kalman(x: Array) -> tuple[Array, Array]:
+                here = sensors.shifted(x)
+                posterior, log_density = update.apply(x, step.y - here.at_centre.mean)
+                return posterior.mean, jnp.where(update.contradicts(here, x, step.y), -jnp.inf, log_density)
+
+            particles, log_densities = jax.vmap(kalman)(particles)
+            pending = Gaussian(pending.mean, update.cov, update.factor)
+        particles += (
+            standard_normal(self._keys(step, 3)[0], particles.shape) @ attach_derivative(pending.factor, pending.cov).T
+        )
+        if not observation.is_linear:
+            log_densities = jax.vmap(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
+        # A particle for which the model is not defined has no weight, unless that holds for all.
+        undefined = jnp.isnan(log_densities)
+        log_weights, log_density = log_normalize(
+            state.log_weights + jnp.where(undefined & ~undefined.all(), -jnp.inf, log_densities)
+        )
+        return Cloud(particles, log_weights, state.ancestors, self._nothing_pending(system)), log_density
+
+    def marginal(self, system: System, state: Cloud) -> Mixture:
+        weights = jnp.exp(state.log_weights)
+        return Mixture(weights, jnp.where(weights[:, None] == 0, 0.0, state.particles), state.pending.cov[None])
+
+    def smooth(self, system: System, series: Series) -> Paths:
+        """Each path starts from its particle's ancestor and tries others by Metropolis–Hastings, in O(N)."""
+        last, clouds = self.run(system, series, lambda predicted, updated, _: updated[:3])
+        count, transition = self.n_particles, system.transition
+
+        def back(chosen: Array, step: Step, cloud: Any, earlier: Any) -> tuple[Array, Array]:
+            here, chosen = cloud[0][chosen], cloud[2][chosen]
+            if not (isinstance(transition, Kernel) and _has_density(transition.function.abstract)):
+                return chosen, here
+
+            def log_density(index: Array) -> Array:
+                return jax.vmap(lambda x, to: transition.log_prob(to, x, step.move))(earlier[0][index], here)
+
+            def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+                keys = jax.random.split(key)
+                proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier[1])).astype(jnp.int32)
+                score = log_density(proposal)
+                accept = step.moves & (jnp.log(jax.random.uniform(keys[1], (count,))) < score - carry[1])
+                return (jnp.where(accept, proposal, carry[0]), jnp.where(accept, score, carry[1])), None
+
+            return lax.scan(propose, (chosen, log_density(chosen)), self._keys(step, 4, _BACKWARD_PROPOSALS))[0][
+                0
+            ], here
+
+        chosen = systematic_resample(self._keys(series.at(0), 5)[0], last.log_weights)
+        return Paths(series.scan(back, chosen, clouds, previous_row(clouds), reverse=True)[1])

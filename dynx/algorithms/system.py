@@ -1,0 +1,80 @@
+"""A model in the form that algorithms run on: discrete, staged, with forces joined to the state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dynx.algorithms.kernels import Kernel, Transition
+from dynx.algorithms.series import Step
+from dynx.gaussian.algebra import Gaussian, independent
+from dynx.models.distributions import FactoredNormal, draw, moments
+from dynx.tracing.node import Node
+from dynx.tracing.staging import Staged
+
+
+class Signal(Node):
+    """A named scalar, `link(linear(state, u, t))`: a latent force, or a component's share."""
+
+    linear: Staged
+    link: Staged
+
+
+class Regimes(Node):
+    """The Markov chain of a switching model."""
+
+    matrix: Array
+    initial_probs: Array
+
+
+class System(Node):
+    """What a filter is given.
+
+    Attributes:
+        initial: From the first move's inputs to independent laws for consecutive parts of the state.
+        transition, observation: The two conditional laws.
+        size: The length of the state vector; its first `state_dim` entries are the user's.
+        diffuse: How many leading entries have a flat prior. `initial` gives them a stand-in.
+        categories: The number of values of a categorical state, which is held as one real number.
+        on_grid: Whether the transition is one step of `dt`, whatever the gap.
+    """
+
+    initial: Staged
+    transition: Transition
+    observation: Kernel
+    size: int
+    state_dim: int
+    forces: dict[str, Signal] | None
+    components: dict[str, Signal] | None
+    regimes: Regimes | None
+    diffuse: int
+    categories: int
+    on_grid: bool
+
+    @property
+    def has_gaussian_start(self) -> bool:
+        """Whether the initial condition is Gaussian, or known."""
+        return all(isinstance(law, FactoredNormal) for law in self.initial.abstract)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the Kalman filter is exact, given the regimes."""
+        return self.has_gaussian_start and self.transition.is_linear and self.observation.is_linear
+
+    def initial_laws(self, step: Step) -> Any:
+        """The laws of the state's parts at the first row."""
+        return self.initial(*step.move)
+
+    def initial_moments(self, step: Step) -> Gaussian:
+        """The mean and covariance at the first row."""
+        return independent(*map(moments, self.initial_laws(step)))
+
+    def starts_consistently(self, step: Step) -> Array:
+        """Whether the initial mean meets the equation's constraints and invariants."""
+        return self.transition.allows(lambda: self.initial_moments(step).mean, step.move)
+
+    def draw_initial(self, key: Array, step: Step) -> Array:
+        """A draw of the state at the first row."""
+        laws = self.initial_laws(step)
+        return jnp.concatenate(list(map(draw, laws, jax.random.split(key, len(laws)))))

@@ -1,0 +1,108 @@
+"""Check that data fit the model, and bring them to the shape `(..., T, columns)`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import constraints
+
+from dynx.algorithms.kernels import Kernel
+from dynx.effects.plates import Plates
+from dynx.effects.tables import Record, on_device
+from dynx.tracing.node import holds_arrays
+
+
+def _place(record: Record, index: Any) -> str:
+    *series, row, column = map(int, index)
+    name = repr(record.columns[column]) if record.columns else column
+    return f"column {name}, row {row}" + (
+        f" of series {record.series[series[0]] if record.series else series[0]}" if series else ""
+    )
+
+
+def _refuse_where(record: Record, values: np.ndarray, bad: np.ndarray, message: str) -> None:
+    if bad.any():
+        index = np.argwhere(bad)[0]
+        raise ValueError(message.format(place=_place(record, index), value=values[tuple(index)]))
+
+
+def shape_observations(record: Record, times: Any, sensors: int, plates: Plates, is_panel: bool) -> Any:
+    """`obs_values` as `(..., T, sensors)`."""
+    values, length = record.values, times.shape[-1]
+    by_series = plates.fits(values.shape[:-1]) if plates.shape else is_panel or times.ndim > 1 or bool(record.series)
+    if (
+        sensors == 1
+        and values.shape[-1:] == (length,)
+        and (values.ndim == 1 or by_series)
+        and values.shape[-2:] != (1, 1)
+    ):
+        return values[..., None]
+    if values.shape[-2:] == (length, sensors):
+        return values
+    got = f"obs_values has shape {values.shape}"
+    if values.shape[-2:] == (sensors, length):
+        if record.series and values.ndim == 2:
+            return values.T
+        raise ValueError(
+            f"{got} but should be (T, obs_dim) = ({length}, {sensors}). It looks transposed: pass obs_values.T."
+        )
+    if values.ndim and values.shape[max(values.ndim - 2, 0)] != length:
+        raise ValueError(
+            f"{got}, but obs_times has length {length}. Give one row for each time, with NaN where data are missing."
+        )
+    columns = f" Its columns are {list(record.columns)}." if record.columns else ""
+    raise ValueError(
+        f"{got} but should be ({length}, {sensors}): the observation model has {sensors} entries. Give one column for each.{columns}"
+    )
+
+
+def check_observations(record: Record, values: Any, observation: Kernel) -> None:
+    """Refuse values that the observation model cannot give, whatever its parameters."""
+    if on_device(values):
+        return
+    _refuse_where(
+        record,
+        values,
+        np.isinf(values),
+        "obs_values, {place}, is {value}: data must be finite. Use NaN for a missing value.",
+    )
+    if observation.is_gaussian:
+        return
+    law, seen = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), observation.function.abstract), ~np.isnan(values)
+    name = type(law).__name__
+    if law.event_shape:
+        message = f"obs_values, {{place}}, is missing but the rest of its row is not, and {name} is a law of whole rows. Mark the whole row as NaN."
+        _refuse_where(record, values, ~seen & seen.any(-1, keepdims=True), message)
+    with jax.ensure_compile_time_eval():
+        support = law.support
+        if holds_arrays(support):
+            support = (
+                constraints.nonnegative_integer if support.is_discrete and "Uniform" not in name else constraints.real
+            )
+        inside = np.asarray(support(values)).reshape(*values.shape[:-1], -1)
+    message = f"obs_values, {{place}}, is {{value:g}}, outside the support of {name}. Correct it, mark it as NaN, or change the observation model."
+    _refuse_where(record, values, seen & ~inside, message)
+
+
+def shape_controls(record: Record, times: Any, plates: Plates) -> Any:
+    """`ctrl_values` as `(..., len(ctrl_times), controls)`."""
+    values, length = record.values, times.shape[-1]
+    by_series = (
+        values.ndim == 1
+        or values.shape == times.shape
+        or (values.shape[-2] != length and plates.fits(values.shape[:-1]))
+    )
+    values = values[..., None] if values.ndim and by_series else values
+    if values.shape[-2:-1] != (length,):
+        raise ValueError(
+            f"ctrl_values has shape {record.values.shape} but should be ({length}, controls). Give one row for each of ctrl_times."
+        )
+    if not on_device(values):
+        real_row = True if on_device(times) else np.isfinite(times)[..., None]
+        _refuse_where(
+            record,
+            values,
+            ~np.isfinite(values) & real_row,
+            "ctrl_values, {place}, is {value}: controls cannot be missing. Fill it in, or drop the row.",
+        )
+    return values

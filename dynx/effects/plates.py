@@ -1,0 +1,115 @@
+"""Which axes count series: the active plates and enumerated variables."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+
+# NumPyro has no public way to ask which plates and enumerations are active.
+from numpyro.primitives import _PYRO_STACK
+
+from dynx.models.dynamical import BatchedModel
+
+
+def _active(kind: Any) -> list[Any]:
+    return [handler for handler in _PYRO_STACK if isinstance(handler, kind)]
+
+
+def in_numpyro_model() -> bool:
+    """Whether any NumPyro handler is active."""
+    return bool(_PYRO_STACK)
+
+
+def is_seeded() -> bool:
+    """Whether NumPyro has a key to give."""
+    return bool(_active(numpyro.handlers.seed))
+
+
+@dataclass(frozen=True)
+class Plates:
+    """The batch axes at a site.
+
+    Attributes:
+        shape, full_shape: The plates' sizes, with and without subsampling.
+        enumerated: The shape that the enumerated variables' values broadcast to.
+        sites: The sample sites so far.
+    """
+
+    shape: tuple[int, ...] = ()
+    full_shape: tuple[int, ...] = ()
+    enumerated: tuple[int, ...] = ()
+    sites: tuple[dict[str, Any], ...] = ()
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def active(cls) -> "Plates":
+        """Read NumPyro's stack."""
+        plates = {handler.dim: handler for handler in _PYRO_STACK if hasattr(handler, "subsample_size")}
+        dims = range(min(plates, default=0), 0)
+        sites = [
+            site
+            for trace in _active(numpyro.handlers.trace)
+            for site in trace.trace.values()
+            if site["type"] == "sample"
+        ]
+        return cls(
+            tuple(plates[dim].subsample_size if dim in plates else 1 for dim in dims),
+            tuple(plates[dim].size if dim in plates else 1 for dim in dims),
+            np.broadcast_shapes(*(site["value"].shape for site in sites if _is_enumerated(site))),
+            tuple(sites),
+            frozenset(plate.name for plate in plates.values()),
+        )
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether these can be the plates' axes."""
+        options = list(zip(self.shape, self.full_shape, strict=True))
+        return len(shape) <= len(options) and all(
+            n in (1, *sizes) for n, sizes in zip(shape[::-1], options[::-1], strict=False)
+        )
+
+    def batch_rank(self, value: Any, data_shape: tuple[int, ...]) -> int:
+        """How many leading axes of a `batched` parameter count series: as many as fit."""
+        if not in_numpyro_model():
+            return min(value.ndim, len(data_shape) or 1)
+        for site in self.sites:
+            if site["value"] is value:
+                return int(value.ndim - site["fn"].event_dim)
+        shapes = [np.broadcast_shapes(shape or data_shape, self.enumerated) for shape in (self.shape, self.full_shape)]
+        return max(rank for rank in range(value.ndim + 1) if Plates(*shapes).fits(value.shape[:rank]))
+
+    def refuse_enumeration(self, dynamics: Any) -> None:
+        """A closure over an enumerated value broadcasts against the state, silently if the sizes agree."""
+        if self.enumerated and not isinstance(dynamics, BatchedModel):
+            name = next(site["name"] for site in self.sites if _is_enumerated(site))
+            raise ValueError(
+                f"{name!r} is being enumerated, so its value has an extra axis that a model cannot close over. "
+                f"Build the model for one value with dsx.batched(build, {name}={name})."
+            )
+
+    def refuse_hidden_axes(self, constants: list[Any]) -> None:
+        """The same trap, for a value drawn in the plate."""
+        local = [s for s in self.sites if not s["is_observed"] or not hasattr(s["fn"], "result")]
+        local = [s["name"] for s in local if self.names & {frame.name for frame in s["cond_indep_stack"]}]
+        if local and any(jnp.shape(c)[:1] and jnp.shape(c)[0] > 1 and jnp.shape(c)[0] in self.shape for c in constants):
+            raise ValueError(
+                f"{local[0]!r} has one value for each series of the plate, and the model may be closing over all of them. "
+                f"Build the model for one series with dsx.batched(build, {local[0]}={local[0]})."
+            )
+
+    def subsample(self, tree: Any, rank: int) -> Any:
+        """Leaves that still cover a whole subsampled plate, cut down to its subsample."""
+        for dim in range(-len(self.shape), 0):
+            if (size := self.full_shape[dim]) != self.shape[dim]:
+                index = numpyro.subsample(np.arange(size).reshape(-1, *[1] * (-dim - 1)), event_dim=0).reshape(-1)  # type: ignore[union-attr]
+                cut = lambda x, size=size, index=index, axis=rank + dim: (
+                    jnp.take(x, index, axis) if x.shape[axis] == size else x
+                )  # noqa: E731
+                tree = jax.tree.map(cut, tree)
+        return tree
+
+
+def _is_enumerated(site: dict[str, Any]) -> bool:
+    return site["infer"].get("enumerate") == "parallel" and bool(site.get("done"))

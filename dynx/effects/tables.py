@@ -1,0 +1,111 @@
+"""Read times and values as people hold them: arrays, lists, pandas, polars and xarray."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dynx.tracing.node import is_traced
+
+
+@dataclass(frozen=True)
+class Record:
+    """Values with their times, which may still be dates.
+
+    A ragged panel has a list of times, and values `(series, longest, columns)` filled up with NaN.
+    """
+
+    times: Any
+    values: Any
+    columns: tuple[str, ...] | None = None
+    series: tuple[Any, ...] | None = None
+
+
+def on_device(value: Any) -> bool:
+    """Whether an array cannot, or should not, be read on the host: it is traced or sharded."""
+    return is_traced(value) or (isinstance(value, jax.Array) and len(value.sharding.device_set) > 1)
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "to_numpy") and not hasattr(value, "dims")
+
+
+def _is_sequence_of_series(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(hasattr(part, "__len__") and getattr(part, "ndim", 1) and not isinstance(part, str) for part in value)
+    )
+
+
+def read_times(name: str, times: Any) -> Any:
+    """Times as a float array or a `DatetimeIndex`, or a list of those for a ragged panel."""
+    if times is None or is_traced(times):
+        return times if times is None else jnp.atleast_1d(jnp.asarray(times))
+    if _is_sequence_of_series(times):
+        return [read_times(name, part) for part in times]
+    if not _is_table(times) and (array := np.atleast_1d(np.asarray(times))).dtype.kind in "fiu":
+        return array
+    from dynx.effects import frames
+
+    return frames.time_column(name, times)
+
+
+def read_record(role: str, times: Any, values: Any, group: Any = None) -> Record:
+    """The `{role}_times` and `{role}_values` arguments."""
+    if values is None:
+        return Record(read_times(f"{role}_times", times), None)
+    if _is_sequence_of_series(values) and (
+        _is_sequence_of_series(times) or (times is None or isinstance(times, str)) and _is_table(values[0])
+    ):
+        own_times = times if _is_sequence_of_series(times) else [times] * len(values)
+        if len(own_times) != len(values):
+            raise ValueError(
+                f"{role}_times has {len(own_times)} series and {role}_values {len(values)}. Give each series its times."
+            )
+        return ragged(role, [read_record(role, *part) for part in zip(own_times, values, strict=True)])
+    if _is_table(values) or hasattr(values, "dims") or group is not None:
+        from dynx.effects import frames
+
+        return frames.read_table(role, times, values, group)
+    if isinstance(times, str):
+        raise ValueError(
+            f"{role}_times={times!r} names a column, but {role}_values is not a table. Pass the times themselves."
+        )
+    return Record(read_times(f"{role}_times", times), _read_array(f"{role}_values", values))
+
+
+def _read_array(name: str, values: Any) -> Any:
+    if on_device(values):
+        return jnp.asarray(values)
+    if isinstance(values, np.ma.MaskedArray):
+        values = (
+            values.astype(object).filled(np.nan) if values.dtype.kind == "O" else values.astype(float).filled(np.nan)
+        )
+    try:
+        return np.array(values, dtype=float)
+    except (TypeError, ValueError):
+        from dynx.effects import frames
+
+        return frames.numbers(name, values)
+
+
+def ragged(role: str, parts: list[Record], series: tuple[Any, ...] | None = None) -> Record:
+    """One record of series with their own times."""
+    tables = [part.values.reshape(len(part.values), -1) for part in parts]
+    for index, (part, table) in enumerate(zip(parts, tables, strict=True)):
+        if len(part.times) != len(table):
+            raise ValueError(
+                f"Series {index} has {len(part.times)} {role}_times but {len(table)} rows of {role}_values. Give one time a row."
+            )
+        if table.shape[1] != tables[0].shape[1] or part.columns != parts[0].columns and table.shape[1] > 1:
+            raise ValueError(
+                f"Series {index} of {role}_values has other columns than series 0. Give all the same, with NaN where missing."
+            )
+    xp, longest = jnp if is_traced(tables) else np, max(map(len, tables))
+    values = xp.stack(
+        [xp.pad(1.0 * table, [(0, longest - len(table)), (0, 0)], constant_values=np.nan) for table in tables]
+    )
+    return Record([part.times for part in parts], values, parts[0].columns, series)

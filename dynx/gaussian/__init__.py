@@ -1,0 +1,1 @@
+"""Factored Gaussians and the algebra on them."""

@@ -1,0 +1,176 @@
+"""Gaussians, linear conditionals, and the two operations on them: marginalize and condition.
+
+Values come from square-root factors, which stay accurate when variances differ by many orders of
+magnitude. Derivatives flow through covariances, which stay finite when a factor is singular. So a
+Gaussian carries both, and no filter differentiates a factorization.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import block_diag
+
+from dynx.gaussian.factors import attach_derivative, diagonal, invert, lower_half, symmetrize, triangularize
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+class Gaussian(NamedTuple):
+    """N(mean, cov), where `cov == factor @ factor.T` and the factor may have any width."""
+
+    mean: Array
+    cov: Array
+    factor: Array
+
+    @classmethod
+    def from_factor(cls, mean: Array, factor: Array) -> "Gaussian":
+        """The Gaussian with this factor."""
+        return cls(mean, factor @ factor.T, factor)
+
+    @classmethod
+    def point(cls, mean: Array) -> "Gaussian":
+        """All mass at `mean`."""
+        return cls(mean, jnp.zeros((len(mean), len(mean))), jnp.zeros((len(mean), 1)))
+
+    def head(self, size: int) -> "Gaussian":
+        """The marginal of the first `size` entries."""
+        return Gaussian(self.mean[:size], self.cov[:size, :size], self.factor[:size])
+
+    def squared(self) -> "Gaussian":
+        """The same Gaussian with a square, lower-triangular factor."""
+        return self._replace(factor=triangularize(lax.stop_gradient(self.factor)))
+
+    def root(self) -> Array:
+        """The Cholesky factor, differentiable."""
+        return attach_derivative(self.squared().factor, self.cov)
+
+    def draw(self, key: Array) -> Array:
+        """One draw."""
+        return self.mean + self.factor @ jax.random.normal(key, self.factor.shape[1:])
+
+
+class Conditional(NamedTuple):
+    """y given x, about a point c: y is `at_centre` plus `slope @ (x - c)`."""
+
+    slope: Array
+    at_centre: Gaussian
+
+    @classmethod
+    def identity(cls, centre: Array, noise_width: int = 1) -> "Conditional":
+        """y = x."""
+        stay = Gaussian.point(centre)._replace(factor=jnp.zeros((len(centre), noise_width)))
+        return cls(jnp.eye(len(centre)), stay)
+
+    def shifted(self, offset: Array) -> "Conditional":
+        """The same conditional about `c + offset`."""
+        return self._replace(at_centre=self.at_centre._replace(mean=self.at_centre.mean + self.slope @ offset))
+
+    def masked(self, keep: Array) -> "Conditional":
+        """The entries of y outside `keep` become the constant zero, which tells nothing."""
+        mean, cov, factor = self.at_centre
+        rows = keep[:, None]
+        noise = Gaussian(jnp.where(keep, mean, 0.0), jnp.where(rows & keep, cov, 0.0), jnp.where(rows, factor, 0.0))
+        return Conditional(jnp.where(rows, self.slope, 0.0), noise)
+
+
+def independent(*parts: Gaussian) -> Gaussian:
+    """The joint law of independent Gaussians."""
+    means, covs, factors = zip(*parts, strict=True)
+    return Gaussian(jnp.concatenate(means), block_diag(*covs), block_diag(*factors))
+
+
+def marginalize(x: Gaussian, y: Conditional) -> Gaussian:
+    """The law of y, for a conditional about `x.mean`. The factor grows by the noise's width."""
+    noise = y.at_centre
+    factor = lax.stop_gradient(jnp.hstack([y.slope @ x.factor, noise.factor]))
+    return Gaussian(noise.mean, y.slope @ x.cov @ y.slope.T + noise.cov, factor)
+
+
+class Gain(NamedTuple):
+    """The part of conditioning that needs no data."""
+
+    matrix: Array
+    whitener: Array  # zero in the rows where y has no variance left
+    log_scale: Array  # log of the normalizer of y's density
+    cov: Array
+    factor: Array
+    redundancy: Array  # the combinations of y that have no variance
+
+    def apply(self, mean: Array, innovation: Array) -> tuple[Gaussian, Array]:
+        """The posterior, and the log density of the innovation."""
+        posterior = Gaussian(mean + self.matrix @ innovation, self.cov, self.factor)
+        return posterior, -0.5 * ((self.whitener @ innovation) ** 2).sum() - self.log_scale
+
+    def contradicts(self, y: Conditional, centre: Array, value: Array) -> Array:
+        """Whether `value` differs, by more than single-precision rounding, from what y is sure to be."""
+        size = abs(value) + abs(y.slope) @ abs(centre)
+        return jnp.any(abs(self.redundancy @ (value - y.at_centre.mean)) > 1e-6 * (abs(self.redundancy) @ size))
+
+
+def gain(x: Gaussian, y: Conditional, factorize: Callable[[Array, Array], Array] = triangularize) -> Gain:
+    """What observing y does to x. Noise and prior may both be singular."""
+    slope, factor, noise = lax.stop_gradient((y.slope, x.factor, y.at_centre.factor))
+    rows = jnp.block([[noise, slope @ factor], [jnp.zeros((len(factor), noise.shape[1])), factor]])
+    variance = (factor**2).sum(1)
+    joint = factorize(rows, jnp.concatenate([slope**2 @ variance + (noise**2).sum(1), variance]))
+    return _gain(joint, x.cov, y.slope, y.at_centre.cov)
+
+
+@jax.custom_jvp
+def _gain(joint: Array, prior_cov: Array, slope: Array, noise_cov: Array) -> Gain:
+    size = len(slope)
+    of_y, cross, factor = joint[:size, :size], joint[size:, :size], joint[size:, size:]
+    inverse, alive = invert(of_y)
+    whitener = inverse * alive[:, None]
+    log_scale = jnp.where(alive, jnp.log(diagonal(of_y)) + LOG_2PI / 2, 0.0).sum()
+    return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, inverse - whitener)
+
+
+@_gain.defjvp
+def _gain_jvp(primals: Any, tangents: Any) -> tuple[Gain, Gain]:
+    # Transposed, this is the disturbance smoother's recursion. It never touches the prior
+    # covariance, so a wide prior does not swamp it.
+    out = _gain(*primals)
+    slope = primals[2]
+    _, d_prior, d_slope, d_noise = tangents
+    k, white = out.matrix, out.whitener
+    d_prior, d_noise = symmetrize(d_prior), symmetrize(d_noise)
+    white_slope, white_gain = white @ slope, k @ invert(white)[0]
+
+    d_seen = slope @ d_prior
+    kept = d_prior - k @ d_seen
+    d_cross = kept @ slope.T - k @ d_noise
+    spread = out.cov @ d_slope.T
+    d_cov = kept - (d_cross + 2 * spread) @ k.T
+    d_matrix = ((d_cross + spread) @ white.T) @ white - k @ (d_slope @ k)
+    d_white_cov = white_slope @ d_prior @ white_slope.T + white @ d_noise @ white.T
+    d_white_cov += 2 * symmetrize(white @ d_slope @ white_gain)
+    d_whitener = -lower_half(d_white_cov) @ white
+    d_log_scale = (d_white_cov * np.eye(len(slope))).sum() / 2
+    zero = jnp.zeros_like
+    return out, Gain(d_matrix, d_whitener, d_log_scale, symmetrize(d_cov), zero(out.factor), zero(white))
+
+
+def condition(x: Gaussian, y: Conditional, value: Array) -> tuple[Gaussian, Array]:
+    """The law of x given `y == value`, and log p(value), for a conditional about `x.mean`.
+
+    An entry with no variance adds nothing to the density if it is as predicted, and `-inf` if not.
+    """
+    update = gain(x, y)
+    posterior, log_density = update.apply(x.mean, value - y.at_centre.mean)
+    return posterior, jnp.where(update.contradicts(y, x.mean, value), -jnp.inf, log_density)
+
+
+def log_density(law: Gaussian, value: Array) -> Array:
+    """log N(value), on the subspace that a singular Gaussian lives in."""
+    return condition(Gaussian.point(jnp.zeros(1)), Conditional(jnp.zeros((len(value), 1)), law), value)[1]
+
+
+def standard_normal(key: Array, shape: tuple[int, ...]) -> Array:
+    """Noise for Monte Carlo filters. Single precision halves their largest cost and adds no visible error."""
+    return jax.random.normal(key, shape, jnp.float32).astype(float)

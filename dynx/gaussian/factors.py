@@ -1,0 +1,142 @@
+"""Square-root factors of covariances that may be singular.
+
+A direction with no variance gets a column of exact zeros, a "dead" pivot. Nothing adds jitter.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+ROUNDING = 1e-14
+UNROLLED_ROWS = 20
+_WELL_CONDITIONED = 1e-6
+
+
+def symmetrize(matrix: Array) -> Array:
+    """The symmetric part."""
+    return (matrix + matrix.mT) / 2
+
+
+def diagonal(matrix: Array) -> Array:
+    """`jnp.diag` of a square matrix, in a form that XLA fuses and that transposes with no scatter."""
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0.0).sum(-1)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root with value and slope zero at and below zero."""
+    return jnp.where(x <= 0, 0.0, jnp.sqrt(jnp.where(x <= 0, 1.0, x)))
+
+
+def triangularize(rows: Array, scale: Array | None = None) -> Array:
+    """A lower-triangular L with `L @ L.T == rows @ rows.T`, for use under `stop_gradient`.
+
+    What is left of a row below rounding error counts as zero. `scale` is the squared size of the
+    terms that were summed into each row; it defaults to the row's own.
+    """
+    floor = ROUNDING**2 * ((rows**2).sum(1) if scale is None else scale)
+    if len(rows) <= UNROLLED_ROWS:
+        return _flush(_gram_schmidt_unrolled(rows, floor), floor)
+    # Cholesky of the Gram matrix is five times faster, and as accurate when no pivot is small.
+    gram = rows @ rows.T
+    variance = diagonal(gram)
+    empty = jnp.diag(variance == 0)
+    factor = lax.linalg.cholesky(gram + empty, symmetrize_input=False)
+    accurate = jnp.all(diagonal(factor) ** 2 > jnp.maximum(_WELL_CONDITIONED * variance, floor))
+    return lax.cond(accurate, lambda: factor - empty, lambda: _flush(_gram_schmidt(rows, floor), floor))
+
+
+def _flush(factor: Array, floor: Array) -> Array:
+    return jnp.where((factor**2 <= floor[:, None]) & (floor[:, None] < jnp.inf), 0.0, factor)
+
+
+def _gram_schmidt_unrolled(rows: Array, floor: Array) -> Array:
+    columns = []
+    for i in range(len(rows)):
+        products = (rows * rows[0]).sum(1)
+        inverse = jnp.where(products[0] <= floor[i], 0.0, 1 / products[0])
+        columns.append(lax.pad(products * jnp.sqrt(inverse), 0.0, [(i, 0, 0)]))
+        rows = rows[1:] - (products[1:] * inverse)[:, None] * rows[0]
+    return jnp.stack(columns, axis=1)
+
+
+def _gram_schmidt(rows: Array, floor: Array) -> Array:
+    def eliminate(rows: Array, i: Array) -> tuple[Array, Array]:
+        products = jnp.where(jnp.arange(len(rows)) >= i, rows @ rows[i], 0.0)
+        inverse = jnp.where(products[i] <= floor[i], 0.0, 1 / products[i])
+        return rows - jnp.outer(products * inverse, rows[i]), products * jnp.sqrt(inverse)
+
+    return lax.scan(eliminate, rows, jnp.arange(len(rows)))[1].T
+
+
+def invert(factor: Array) -> tuple[Array, Array]:
+    """The inverse of a triangular factor with its dead pivots set to one, and which are alive."""
+    alive = diagonal(factor) != 0
+    identity = np.eye(len(factor))
+    return solve_triangular(factor + identity * ~alive, identity, lower=True), alive
+
+
+def lower_half(matrix: Array) -> Array:
+    """The lower-triangular X with `X + X.T == matrix`."""
+    return matrix * (np.tri(len(matrix)) - np.eye(len(matrix)) / 2)
+
+
+def _factor_tangent(factor: Array, alive: Array, whitened_change: Array) -> Array:
+    return (factor + jnp.diag(~alive)) @ (lower_half(whitened_change) * alive)
+
+
+@jax.custom_jvp
+def attach_derivative(factor: Array, cov: Array) -> Array:
+    """`factor`, the Cholesky factor of `cov`, with the derivative that `cov` implies."""
+    return factor
+
+
+@attach_derivative.defjvp
+def _attach_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    factor = attach_derivative(*primals)
+    inverse, alive = invert(factor)
+    return factor, _factor_tangent(factor, alive, inverse @ symmetrize(tangents[1]) @ inverse.T)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def compress(rows: Array, resolution: float = ROUNDING) -> Array:
+    """`triangularize`, differentiable in the rows wherever their rank is constant."""
+    return triangularize(rows, (resolution / ROUNDING) ** 2 * (rows**2).sum(1))
+
+
+@compress.defjvp
+def _compress_jvp(resolution: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = compress(*primals, resolution)
+    inverse, alive = invert(factor)
+    change = (inverse @ tangents[0]) @ (inverse @ primals[0]).T
+    return factor, _factor_tangent(factor, alive, change + change.T)
+
+
+@jax.jit
+def psd_factor(cov: Array) -> Array:
+    """A square F with `F @ F.T == cov`, by pivoted Cholesky. Rounding below zero counts as zero."""
+    variance = diagonal(cov)
+    inverse_variance = lax.stop_gradient(jnp.where(variance > 0, 1 / variance, 0.0))
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        share = diagonal(rest) * inverse_variance
+        # The natural order is kept where it is safe, so that draws are smooth in the parameters.
+        pick = jnp.arange(len(cov)) == jnp.argmax(share >= 0.01 * share.max())
+        column = (rest * pick).sum(1)
+        dead = share.max() <= ROUNDING
+        column = column * jnp.where(dead, 0.0, lax.rsqrt(jnp.where(dead, 1.0, (column * pick).sum())))
+        return rest - jnp.outer(column, column), column
+
+    return lax.scan(eliminate, symmetrize(cov), length=len(cov))[1].T
+
+
+@jax.jit
+def checked_factor(cov: Array) -> Array:
+    """`psd_factor`, or NaN if `cov` is not a covariance even allowing for single precision."""
+    factor, std = psd_factor(cov), jnp.sqrt(diagonal(lax.stop_gradient(cov)))
+    scale = jnp.outer(std, std)
+    valid = (abs(factor @ factor.T - symmetrize(cov)) <= 1e-4 * scale) & (abs(cov - cov.T) <= 1e-2 * scale)
+    return jnp.where(valid.all(), factor, jnp.nan)

@@ -1,0 +1,59 @@
+"""The `Filter` handler, and the configs that it and `Smoother` take."""
+
+from dataclasses import KW_ONLY, replace
+from typing import Any
+
+from dynx.algorithms.ensemble import EnKFConfig
+from dynx.algorithms.gaussian_configs import EKFConfig, IteratedEKFConfig, KFConfig, QuadratureConfig, UKFConfig
+from dynx.algorithms.hmm import HMMConfig
+from dynx.algorithms.particle import PFConfig
+from dynx.algorithms.posterior import Mixture
+from dynx.algorithms.protocol import FilterConfig
+from dynx.algorithms.switching import SwitchingConfig
+from dynx.effects.stack import INFER, Handler, Inference, Site
+
+__all__ = [
+    "EKFConfig", "EnKFConfig", "Filter", "FilterConfig", "HMMConfig", "IteratedEKFConfig", "KFConfig", "Mixture",
+    "PFConfig", "QuadratureConfig", "SwitchingConfig", "UKFConfig",
+]  # fmt: skip
+
+
+def check_config(handler: Handler, config: Any) -> None:
+    """Refuse a first argument that is not a config."""
+    if config is not None and not isinstance(config, FilterConfig):
+        name = type(handler).__name__
+        is_class = isinstance(config, type)
+        cure = (
+            f"{name}({config.__name__}())"
+            if is_class
+            else f"{name}()(model) to wrap a model, or @{name}() to decorate it"
+        )
+        raise TypeError(
+            f"{name} takes a config such as EKFConfig(), got {getattr(config, '__name__', config)!r}. Write {cure}."
+        )
+
+
+class Filter(Handler):
+    """Integrate the states out by filtering, so that the site's density is the marginal likelihood.
+
+    With no config it picks the exact method if there is one, else the most accurate deterministic
+    one, and `result.method` says which. With no `Discretizer` it integrates a continuous model
+    accurately. `record` adds the states' and forces' means and standard deviations as sites.
+
+    Example:
+        >>> with dsx.Filter():
+        ...     result = dsx.condition(dsx.LTI_discrete(0.9, 1, 1, 1), obs_times=[0, 1, 2], obs_values=[1, 0, 2])
+        >>> result.filtered.mean.shape
+        (3, 1)
+    """
+
+    filter_config: FilterConfig | None = None
+    _: KW_ONLY
+    record: bool = False
+    level = INFER
+
+    def __post_init__(self) -> None:
+        check_config(self, self.filter_config)
+
+    def rewrite(self, site: Site) -> Site:
+        return replace(site, inference=Inference(self.filter_config, smooth=False, record=self.record))

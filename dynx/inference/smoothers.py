@@ -1,0 +1,31 @@
+"""The `Smoother` handler."""
+
+from dataclasses import KW_ONLY, replace
+
+from dynx.algorithms.protocol import FilterConfig
+from dynx.effects.stack import INFER, Handler, Inference, Site
+from dynx.inference.filters import check_config
+
+
+class Smoother(Handler):
+    """`Filter`, with the same configs and likelihood, plus the states given all the data.
+
+    The backward pass runs only when its results are read, so NUTS's steps cost the same.
+
+    Example:
+        >>> with dsx.Smoother():
+        ...     result = dsx.condition(dsx.LTI_discrete(0.9, 1, 1, 1), obs_times=[0, 1, 2], obs_values=[1, 0, 2])
+        >>> result.sample(jax.random.key(0), 5).shape
+        (5, 3, 1)
+    """
+
+    smoother_config: FilterConfig | None = None
+    _: KW_ONLY
+    record: bool = True
+    level = INFER
+
+    def __post_init__(self) -> None:
+        check_config(self, self.smoother_config)
+
+    def rewrite(self, site: Site) -> Site:
+        return replace(site, inference=Inference(self.smoother_config, smooth=True, record=self.record))

@@ -1,0 +1,24 @@
+"""What a scientist declares: states, evolutions, observations and priors."""
+
+from dynx.models.components import Autoregression, Cycle, Level, Regression, Seasonal, Trend, structural
+from dynx.models.distributions import FactoredNormal
+from dynx.models.dynamical import DynamicalModel, MarkovRegimes, batched
+from dynx.models.evolutions import ContinuousTimeStateEvolution, DiscreteTimeStateEvolution, SecondOrderStateEvolution
+from dynx.models.gaussian_parts import (
+    GaussianObservation,
+    GaussianStateEvolution,
+    LinearGaussianObservation,
+    LinearGaussianStateEvolution,
+)
+from dynx.models.hidden_markov import HMM
+from dynx.models.lti import LTI_continuous, LTI_discrete
+from dynx.models.priors import IntegratedWiener, Matern, Periodic
+from dynx.models.starts import Diffuse, Stationary
+
+__all__ = [
+    "HMM", "Autoregression", "ContinuousTimeStateEvolution", "Cycle", "Diffuse", "DiscreteTimeStateEvolution",
+    "DynamicalModel", "FactoredNormal", "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener",
+    "LTI_continuous", "LTI_discrete", "Level", "LinearGaussianObservation", "LinearGaussianStateEvolution",
+    "MarkovRegimes", "Matern", "Periodic", "Regression", "Seasonal", "SecondOrderStateEvolution", "Stationary",
+    "Trend", "batched", "structural",
+]  # fmt: skip

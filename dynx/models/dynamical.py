@@ -1,0 +1,149 @@
+"""The model of one series."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+from dynx.models.checks import as_array, as_matrix, as_vector, batch_hint, check_call
+from dynx.models.distributions import size_of
+from dynx.models.evolutions import ContinuousTimeStateEvolution, describe
+from dynx.models.starts import Deferred, Diffuse, Stationary
+from dynx.tracing.node import is_traced
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MarkovRegimes:
+    """A hidden Markov chain that picks the model's regime at each step.
+
+    `transition_matrix[i, j]` is the chance of going from i to j. The chain starts in its stationary
+    law unless `initial_probs` is given. The evolution and the observation model get the current
+    regime if they name a `regime` argument.
+
+    Example:
+        >>> calm_or_wild = dsx.MarkovRegimes([[0.95, 0.05], [0.2, 0.8]])
+    """
+
+    transition_matrix: Any
+    initial_probs: Any = None
+    __repr__ = describe
+
+    def __post_init__(self) -> None:
+        size = len(as_matrix("transition_matrix", self.transition_matrix))
+        given = {"transition_matrix": as_matrix("transition_matrix", self.transition_matrix, size, size)}
+        if self.initial_probs is not None:
+            given["initial_probs"] = as_vector("initial_probs", self.initial_probs, size)
+        for name, probs in given.items():
+            object.__setattr__(self, name, probs)
+            if not is_traced(probs) and (
+                np.min(np.asarray(probs)) < 0 or abs(np.asarray(probs).sum(-1) - 1).max() > 1e-4
+            ):
+                raise ValueError(f"{name} must hold probabilities, with each row summing to one; got {probs}.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DynamicalModel:
+    """A hidden state that evolves in time and is seen through noise.
+
+    The functions get the state `x` as a `(d,)` array, even when d is 1, or as an integer when the
+    initial condition is `Categorical`. The control `u` is `(c,)`, or `None` with no controls.
+
+    Args:
+        initial_condition: The state at `t0`: a NumPyro distribution, an array if it is known,
+            `Diffuse(dim)` or `Stationary()`.
+        state_evolution: A `ContinuousTimeStateEvolution`, or `(x, u, t_now, t_next) -> Distribution`.
+        observation_model: `(x, u, t) -> Distribution` over a scalar or a vector.
+        control_dim: The number of controls; checked against the data if given.
+        t0: The time of the initial condition; the first observation or prediction time by default.
+        dt: The step of a discrete evolution that ignores `t_next`; the data's spacing by default. With
+            dates it is a number of days, a time delta or a pandas frequency such as `"MS"`.
+        state_names: A name for each state, for tables and plots.
+        regimes: `MarkovRegimes`, for a switching model.
+        components: Named linear functions `(x, u, t) -> scalar`, reported as `result.components`.
+
+    Example:
+        >>> model = dsx.DynamicalModel(
+        ...     initial_condition=dist.Normal(0.0, 1.0),
+        ...     state_evolution=lambda x, u, t, t_next: dist.Normal(0.9 * x, 0.3),
+        ...     observation_model=lambda x, u, t: dist.Poisson(jnp.exp(x)),
+        ... )
+        >>> model.state_dim
+        1
+    """
+
+    initial_condition: Any
+    state_evolution: Any
+    observation_model: Callable[..., dist.Distribution]
+    control_dim: int | None = None
+    _: KW_ONLY
+    t0: Any = None
+    dt: Any = None
+    state_names: Sequence[str] | None = None
+    regimes: MarkovRegimes | None = None
+    components: Mapping[str, Callable[..., Any]] | None = None
+    __repr__ = describe
+
+    def __post_init__(self) -> None:
+        start = self.initial_condition
+        if not isinstance(start, dist.Distribution | Deferred | Diffuse | Stationary):
+            if as_array(start).ndim > 1:
+                raise ValueError(
+                    f"initial_condition must be a scalar or a vector, got shape {np.shape(start)}.{batch_hint(True)}"
+                )
+            object.__setattr__(self, "initial_condition", as_array(start))
+        if not callable(self.observation_model) or isinstance(self.observation_model, dist.Distribution):
+            raise TypeError("observation_model must be a function: write `lambda x, u, t: dist.Normal(x, 0.1)`.")
+        if self.is_continuous and self.regimes is not None:
+            raise ValueError("regimes switch once a step, so they need a discrete state_evolution.")
+        if not self.is_continuous and self.regimes is None:
+            check_call("state_evolution", self.state_evolution, "x, u, t_now, t_next")
+        if self.state_names is not None and self.state_dim not in (None, len(self.state_names)):
+            raise ValueError(
+                f"state_names has {len(self.state_names)} names for {self.state_dim} states. Give one each."
+            )
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the state evolves by a differential equation."""
+        return isinstance(self.state_evolution, ContinuousTimeStateEvolution)
+
+    @property
+    def state_dim(self) -> int | None:
+        """The size of the state; `None` under a `Stationary()` start of no stated size."""
+        start = self.initial_condition
+        if isinstance(start, Stationary):
+            return start.dim
+        if isinstance(start, Diffuse):
+            return start.dim + (0 if start.rest is None else size_of(start.rest))
+        return size_of(start) if isinstance(start, dist.Distribution | Deferred) else start.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchedModel:
+    """What `batched` returns."""
+
+    build: Callable[..., DynamicalModel]
+    params: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{name}=array{value.shape}" for name, value in self.params.items())
+        return f"batched({getattr(self.build, '__name__', 'build')}, {shapes})"
+
+
+def batched(build: Callable[..., DynamicalModel], **params: Any) -> BatchedModel:
+    """One model for each series of a plate, or for each value of an enumerated variable.
+
+    `build` gets one series' parameters and returns its model. The leading axes of each parameter are
+    its plate and enumeration axes; outside any NumPyro model, the first axis counts the series. Pass
+    only what varies, and let `build` close over what is shared.
+
+    Example:
+        >>> panel = dsx.batched(lambda a: dsx.LTI_discrete(A=a, Q=1, H=1, R=1), a=jnp.array([0.5, 0.9]))
+    """
+    if not callable(build):
+        raise TypeError(
+            "batched takes a function that builds one series' model: dsx.batched(lambda rate: ..., rate=rates)."
+        )
+    return BatchedModel(build, {name: v if hasattr(v, "aval") else np.asarray(v) for name, v in params.items()})

@@ -1,0 +1,164 @@
+"""How the state moves: in steps, or by a differential equation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from dynx.gaussian.algebra import Gaussian
+from dynx.gaussian.factors import checked_factor
+from dynx.models.checks import as_array, as_covariance, as_vector, check_call
+from dynx.models.priors import GaussMarkovPrior, split_states
+
+
+def describe(instance: Any) -> str:
+    """A dataclass's repr, without defaults, memory addresses or whole arrays."""
+
+    def brief(value: Any) -> str:
+        if isinstance(value, dist.Distribution):
+            return f"{type(value).__name__}{value.shape() or ''}"
+        if getattr(value, "ndim", 0):
+            return f"array{value.shape}"
+        return getattr(value, "__name__", None) or repr(value)
+
+    given = {f.name: getattr(instance, f.name) for f in fields(instance)}
+    return f"{type(instance).__name__}({', '.join(f'{k}={brief(v)}' for k, v in given.items() if v is not None)})"
+
+
+class DiscreteTimeStateEvolution:
+    """`(x, u, t_now, t_next) -> Distribution` of the next state. Wrap a function, or subclass.
+
+    One that uses `t_next` is given each gap as it is; one that does not moves in steps of the model's
+    `dt`. A subclass that sets `fixed_step = True` moves in steps of `dt` either way.
+
+    Example:
+        >>> walk = dsx.DiscreteTimeStateEvolution(lambda x, u, t, t_next: dist.Normal(x, jnp.sqrt(t_next - t)))
+    """
+
+    fixed_step: ClassVar[bool] = False
+
+    def __init__(self, transition: Callable[..., dist.Distribution]) -> None:
+        check_call("The transition", transition, "x, u, t_now, t_next")
+        self.transition = transition
+
+    def __call__(self, x: Any, u: Any, t_now: Any, t_next: Any) -> dist.Distribution:
+        return self.transition(x, u, t_now, t_next)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ContinuousTimeStateEvolution:
+    """dx = drift(x, u, t) dt + L dW, with Cov(dW) = Q dt.
+
+    Args:
+        drift: `(x, u, t, **forces) -> (d,)`.
+        diffusion_coefficient: L: a function `(x, u, t) -> (d, k)`, or a constant matrix, diagonal or
+            scalar. `None` makes an ODE.
+        diffusion_covariance: Q, `(k, k)`; the identity by default.
+        latent_forces: A prior for each unknown function of time. Each reaches the drift by keyword,
+            and reaches the diffusion, the invariants and the observation model if they name it.
+        mass_matrix: A constant M in `M x' = drift`. If singular, it makes a DAE of index 1.
+        invariants: `(x, u, t) -> (k,)`, zero along the solution. The ODE filter holds it there.
+
+    Example:
+        >>> decay = dsx.ContinuousTimeStateEvolution(
+        ...     drift=lambda x, u, t, push: push - 0.5 * x,
+        ...     latent_forces={"push": dsx.Matern(1.5, lengthscale=2.0, scale=1.0)},
+        ... )
+    """
+
+    drift: Callable[..., Any]
+    diffusion_coefficient: Any = None
+    _: KW_ONLY
+    diffusion_covariance: Any = None
+    latent_forces: Mapping[str, GaussMarkovPrior] | None = None
+    mass_matrix: Any = None
+    invariants: Callable[..., Any] | None = None
+
+    equation_order: ClassVar[int] = 1
+    __repr__ = describe
+
+    def __post_init__(self) -> None:
+        for name, prior in self.forces.items():
+            if not isinstance(prior, GaussMarkovPrior):
+                raise TypeError(
+                    f"latent_forces[{name!r}] must be a prior such as dsx.Matern, got {type(prior).__name__}."
+                )
+        name, arguments = [("drift", "x, u, t"), ("acceleration", "x, v, u, t")][self.equation_order - 1]
+        check_call(name, self.drift, arguments, tuple(self.forces))
+        if self.diffusion_covariance is not None and self.diffusion_coefficient is None:
+            raise ValueError("diffusion_covariance needs a diffusion_coefficient: pass 1.0 for L = I.")
+
+    @property
+    def forces(self) -> Mapping[str, GaussMarkovPrior]:
+        """The latent forces, perhaps none."""
+        return self.latent_forces or {}
+
+    @property
+    def force_size(self) -> int:
+        """The number of hidden states that the forces need."""
+        return sum(prior.size for prior in self.forces.values())
+
+    def force_values(self, z: Array) -> dict[str, Array]:
+        """Each force, after its link, from the stacked hidden states."""
+        parts = split_states(self.forces.values(), z)
+        return {name: p.after_link(p.before_link(own)) for name, (p, own) in zip(self.forces, parts, strict=True)}
+
+    def right_hand_side(self, x: Array, u: Any, t: Any, **forces: Array) -> Array:
+        """The drift, or the acceleration, with its shape checked."""
+        order = self.equation_order
+        if len(x) % order:
+            raise ValueError(f"A second-order state is concatenate([x, v]), so its size is even; got {len(x)}.")
+        value = self.drift(*x.reshape(order, -1) if order > 1 else [x], u, t, **forces)
+        name = ["drift", "acceleration"][order - 1]
+        return jnp.asarray(as_vector(f"The {name}'s value", value, len(x) // order), x.dtype)
+
+    def noise(self, x: Array, u: Any, t: Any, **forces: Array) -> Gaussian:
+        """N(0, L Q Lᵀ), the noise in unit time."""
+        size, given = len(x), self.diffusion_coefficient
+        if given is None:
+            return Gaussian.point(jnp.zeros_like(x))
+        coefficient = as_array(given(x, u, t, **forces) if callable(given) else given)
+        sizes = (size, size // self.equation_order)
+        if coefficient.ndim < 2 and (not callable(given) or size == 1):
+            length = coefficient.size if coefficient.ndim else sizes[1]
+            coefficient = jnp.asarray(coefficient, float) * jnp.eye(length)
+        if coefficient.ndim != 2 or len(coefficient) not in sizes:
+            raise ValueError(
+                f"diffusion_coefficient must have shape ({size}, number of noises), got {coefficient.shape}. "
+                "For independent noises, use jnp.diag(scales)."
+            )
+        # Noise on the acceleration alone moves only the velocities.
+        coefficient = jnp.pad(jnp.asarray(coefficient, float), [(size - len(coefficient), 0), (0, 0)])
+        if self.diffusion_covariance is None:
+            return Gaussian.from_factor(jnp.zeros_like(x), coefficient)
+        cov = self.diffusion_covariance
+        cov = as_covariance("diffusion_covariance", cov(x, u, t) if callable(cov) else cov, coefficient.shape[1])
+        cov = jnp.asarray(cov, float)
+        return Gaussian(jnp.zeros_like(x), coefficient @ cov @ coefficient.T, coefficient @ checked_factor(cov))
+
+
+class SecondOrderStateEvolution(ContinuousTimeStateEvolution):
+    """x'' = acceleration(x, v, u, t). The state is `concatenate([x, v])`.
+
+    It takes the keywords of `ContinuousTimeStateEvolution`. A diffusion with as many rows as `x` has
+    entries acts on the velocities; `invariants` and a diffusion function take the whole state.
+
+    Example:
+        >>> pendulum = dsx.SecondOrderStateEvolution(lambda x, v, u, t: -jnp.sin(x) - 0.1 * v)
+    """
+
+    equation_order = 2
+
+    def __init__(self, acceleration: Callable[..., Any], diffusion_coefficient: Any = None, **keywords: Any) -> None:
+        super().__init__(acceleration, diffusion_coefficient, **keywords)
+
+    @property
+    def acceleration(self) -> Callable[..., Any]:
+        """The function that was given."""
+        return self.drift

@@ -1,0 +1,73 @@
+"""Read a solve at any times. Steps pass over them, so the outputs do not change the solution."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynx.gaussian.factors import safe_sqrt
+from dynx.ode.equation import Equation
+from dynx.ode.prior import Piece, blend
+from dynx.ode.solver import Control, Path, Solver
+
+_FIRST_STEP, _LONGEST_STEP = 1e-3, 0.037
+
+
+class Output(NamedTuple):
+    """The solution at some times, with `std` and `errors` before any global calibration."""
+
+    time: Array
+    mean: Array
+    std: Array
+    errors: Array | None
+
+
+class _LatestPiece:
+    def follow(self, carried: Piece, piece: Piece) -> Piece:
+        return piece
+
+    def error(self, carried: Piece, piece: Piece) -> Array:
+        return jnp.zeros(())
+
+
+def begin(solver: Solver, equation: Equation, state: Array, draws: int = 0, key: Any = None) -> tuple[Control, Path]:
+    """The solver at time 0, ready for `read`."""
+    spread = solver.no_spread(equation, state)
+    if draws:
+        spread = spread._replace(errors=jnp.zeros((*spread.cov.shape[:2], draws)), key=key)
+    spread = spread._replace(earlier=spread.summary(equation, jnp.ones(())))
+    control, path = solver.start(equation, state, None, spread, _FIRST_STEP)
+    return control, path._replace(carried=Piece(path.rows, path.rows, jnp.zeros(()), jnp.ones(())))
+
+
+def read(
+    solver: Solver, equation: Equation, loop: tuple[Control, Path], times: Array
+) -> tuple[tuple[Control, Path], Output]:
+    """Go on to each of `times`, which run from 0 to 1. A NaN asks for the end of the next step."""
+
+    def reach(loop: tuple[Control, Path], time: Array) -> tuple[tuple[Control, Path], Output]:
+        until = jnp.where(jnp.isnan(time), jnp.minimum(loop[0].time * (1 + 1e-13) + 1e-300, 1.0), time)
+        control, path = solver.march(equation, _LatestPiece(), *loop, until, _LONGEST_STEP)
+        piece, spread = path.carried, control.spread or path.spread
+        assert spread is not None
+        time = jnp.where(jnp.isnan(time), control.time, time)
+        fraction = 1 + (time - piece.end) / piece.length
+        ends = [(_std(cov), errors) for cov, errors in (spread.earlier, spread.summary(equation, piece.length))]
+        std, errors = jax.tree.map(lambda a, b: a + blend(fraction) * (b - a), *ends)
+        mean = _project(equation, piece.state(equation, fraction), time * equation.span, lax.stop_gradient(std))
+        return (control, path), Output(time, jnp.where(control.failed, jnp.nan, mean), std, errors)
+
+    return lax.scan(reach, loop, times)
+
+
+def _std(cov: Array) -> Array:
+    return safe_sqrt(jnp.einsum("akiki->kai", cov).reshape(-1))
+
+
+def _project(equation: Equation, state: Array, elapsed: Array, std: Array) -> Array:
+    """Between steps, put the interpolated state back on the invariants."""
+    if equation.invariants is None:
+        return state
+    slope = lax.stop_gradient(jax.jacfwd(equation.invariants)(state, elapsed)) * std
+    return state - std * (jnp.linalg.pinv(slope) @ equation.invariants(state, elapsed))

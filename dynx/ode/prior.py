@@ -1,0 +1,55 @@
+"""The integrated Wiener process in Nordsieck coordinates."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dynx.ode.equation import Equation
+
+
+def transition(order: int, ratio: Array) -> Array:
+    """Rescale to a step `ratio` times the last, and extrapolate over it: Pascal's triangle."""
+    pascal = np.array([[math.comb(j, i) for j in range(order + 1)] for i in range(order + 1)], float)
+    return pascal * jnp.stack([ratio**k for k in range(order + 1)])
+
+
+@functools.cache
+def noise_factor(order: int) -> np.ndarray:
+    """A factor of one step's noise covariance, up to scale.
+
+    The covariance is an integral of polynomials, so Gauss–Legendre nodes give a factor exactly,
+    where the Cholesky factorization of this Hilbert-like matrix would fail.
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(order + 1)
+    rows = [math.comb(order, k) * ((nodes + 1) / 2) ** (order - k) for k in range(order + 1)]
+    return np.array(rows) * np.sqrt(weights / 2)
+
+
+class Piece(NamedTuple):
+    """The solution over one step, from the Nordsieck arrays at its end."""
+
+    predicted: Array
+    corrected: Array
+    end: Array
+    length: Array
+
+    def state(self, equation: Equation, fraction: Array | float) -> Array:
+        """The state that far through the step: the two polynomials, blended so that pieces join."""
+        rows = self.predicted + blend(fraction) * (self.corrected - self.predicted)
+        value, slope = rows[-1], jnp.zeros_like(rows[-1])
+        for row in rows[-2::-1]:
+            value, slope = row + (fraction - 1) * value, value + (fraction - 1) * slope
+        return equation.state(jnp.stack([value, slope]), self.length)
+
+    def elapsed(self, equation: Equation, fraction: Array | float) -> Array:
+        """The time that far through the step, since the start of the solve."""
+        return (self.end + (fraction - 1) * self.length) * equation.span
+
+
+def blend(fraction: Array | float) -> Array:
+    """The weight of a step's end: 0 to 1, flat at both."""
+    return jnp.asarray(fraction**2 * (3 - 2 * fraction))

@@ -1,0 +1,1 @@
+"""Tools that work on traced programs. Nothing here knows about statistics."""

@@ -1,10 +1,144 @@
 """Bayesian inference in dynamical systems, as a NumPyro extension."""
 
-from dynx.discretizers import *
+import importlib
+from typing import Any
+
+from dynx.discretizers import IWP, Discretizer, euler_maruyama, exact_linear, local_linearization, moment_matching
 from dynx.effects.primitives import condition, sample, simulate
-from dynx.inference.filters import *
+from dynx.effects.result import Result
+from dynx.inference.filters import (
+    EKFConfig,
+    EnKFConfig,
+    Filter,
+    FilterConfig,
+    HMMConfig,
+    IteratedEKFConfig,
+    KFConfig,
+    Mixture,
+    PFConfig,
+    QuadratureConfig,
+    SwitchingConfig,
+    UKFConfig,
+)
 from dynx.inference.ivp import solve_ivp
 from dynx.inference.odefilters import ODEFilter
+from dynx.inference.pmmh import PMMH
 from dynx.inference.simulators import Simulator
 from dynx.inference.smoothers import Smoother
-from dynx.models import *
+from dynx.models import (
+    HMM,
+    Autoregression,
+    ContinuousTimeStateEvolution,
+    Cycle,
+    Diffuse,
+    DiscreteTimeStateEvolution,
+    DynamicalModel,
+    FactoredNormal,
+    GaussianObservation,
+    GaussianStateEvolution,
+    IntegratedWiener,
+    Level,
+    LinearGaussianObservation,
+    LinearGaussianStateEvolution,
+    LTI_continuous,
+    LTI_discrete,
+    MarkovRegimes,
+    Matern,
+    Periodic,
+    Regression,
+    Seasonal,
+    SecondOrderStateEvolution,
+    Stationary,
+    Trend,
+    batched,
+    structural,
+)
+from dynx.workflow import (
+    EMResult,
+    FitResult,
+    Score,
+    compare,
+    crps,
+    em,
+    fit,
+    leave_future_out,
+    leave_one_series_out,
+    log_score,
+    one_step_ahead,
+    to_arviz,
+)
+
+__all__ = [
+    "HMM",
+    "IWP",
+    "PMMH",
+    "Autoregression",
+    "ContinuousTimeStateEvolution",
+    "Cycle",
+    "Diffuse",
+    "DiscreteTimeStateEvolution",
+    "Discretizer",
+    "DynamicalModel",
+    "EKFConfig",
+    "EMResult",
+    "EnKFConfig",
+    "FactoredNormal",
+    "Filter",
+    "FilterConfig",
+    "FitResult",
+    "GaussianObservation",
+    "GaussianStateEvolution",
+    "HMMConfig",
+    "IntegratedWiener",
+    "IteratedEKFConfig",
+    "KFConfig",
+    "LTI_continuous",
+    "LTI_discrete",
+    "Level",
+    "LinearGaussianObservation",
+    "LinearGaussianStateEvolution",
+    "MarkovRegimes",
+    "Matern",
+    "Mixture",
+    "ODEFilter",
+    "PFConfig",
+    "Periodic",
+    "QuadratureConfig",
+    "Regression",
+    "Result",
+    "Score",
+    "Seasonal",
+    "SecondOrderStateEvolution",
+    "Simulator",
+    "Smoother",
+    "Stationary",
+    "SwitchingConfig",
+    "Trend",
+    "UKFConfig",
+    "batched",
+    "compare",
+    "condition",
+    "crps",
+    "em",
+    "euler_maruyama",
+    "exact_linear",
+    "fit",
+    "leave_future_out",
+    "leave_one_series_out",
+    "local_linearization",
+    "log_score",
+    "moment_matching",
+    "one_step_ahead",
+    "sample",
+    "simulate",
+    "solve_ivp",
+    "structural",
+    "to_arviz",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Matplotlib is slow to import, so `dynx.plot` waits until it is used.
+    if name == "plot":
+        return importlib.import_module("dynx.plot")
+    raise AttributeError(f"module 'dynx' has no attribute {name!r}")

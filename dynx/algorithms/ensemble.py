@@ -1,4 +1,7 @@
-"""The ensemble Kalman filter with perturbed observations, and its Rauch–Tung–Striebel smoother."""
+"""The ensemble Kalman filter with perturbed observations, and its Rauch–Tung–Striebel smoother.
+
+An ensemble is `(d, N)`.
+"""
 
 from typing import Any
 
@@ -12,10 +15,11 @@ from dynx.algorithms.posterior import Mixture, Paths
 from dynx.algorithms.protocol import FilterConfig, refuse_special_states
 from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import LOG_2PI, Conditional, Gaussian, standard_normal
+from dynx.gaussian.algebra import LOG_2PI, Conditional, standard_normal
 from dynx.gaussian.factors import attach_derivative, diagonal, invert, triangularize
 from dynx.models.checks import as_matrix, check_count, check_parameter
 from dynx.models.distributions import moments
+from dynx.tracing.loops import each
 
 
 def gaspari_cohn(distance: Array) -> Array:
@@ -25,8 +29,12 @@ def gaspari_cohn(distance: Array) -> Array:
     return jnp.where(distance <= 1, near, (2 - r) ** 4 * (r**2 + 2 * r - 1 / 2) / (12 * r))
 
 
+def _centred(members: Array) -> Array:
+    return members - members.mean(1, keepdims=True)
+
+
 def _anomalies(members: Array) -> Array:
-    return (members - members.mean(0)) / (len(members) - 1) ** 0.5
+    return _centred(members) / (members.shape[1] - 1) ** 0.5
 
 
 class EnKFConfig(FilterConfig):
@@ -65,8 +73,7 @@ class EnKFConfig(FilterConfig):
         return jax.random.fold_in(step.key, 4 * self.seed + purpose)
 
     def _noise(self, key: Array, factor: Array) -> Array:
-        noise = standard_normal(key, (self.n_members, factor.shape[1]))
-        return (noise - noise.mean(0)) @ factor.T
+        return factor @ _centred(standard_normal(key, (factor.shape[1], self.n_members)))
 
     def _taper(self, system: System) -> Array | None:
         if self.localization is None:
@@ -81,34 +88,34 @@ class EnKFConfig(FilterConfig):
     def init(self, system: System, step: Step) -> Array:
         if system.has_gaussian_start:
             start = system.initial_moments(step)
-            return start.mean + self._noise(self._key(step, 0), start.factor)
-        return jax.vmap(lambda key: system.draw_initial(key, step))(
-            jax.random.split(self._key(step, 0), self.n_members)
-        )
+            return start.mean[:, None] + self._noise(self._key(step, 0), start.factor)
+        return each(lambda key: system.draw_initial(key, step))(jax.random.split(self._key(step, 0), self.n_members).T)
 
     def predict(self, system: System, state: Array, step: Step) -> Array:
         transition, key = system.transition, self._key(step, 1)
         if isinstance(transition, Kernel) and transition.is_additive:
             noise = self._noise(key, transition.law(jnp.zeros(system.size), step.move).factor)
-            return jax.vmap(lambda x: transition.law(x, step.move).mean)(state) + noise
-        return jax.vmap(lambda key, x: transition.draw(key, x, step.move))(jax.random.split(key, self.n_members), state)
+            return each(lambda x: transition.law(x, step.move).mean)(state) + noise
+        return each(lambda key, x: transition.draw(key, x, step.move))(jax.random.split(key, self.n_members).T, state)
 
     def advance(self, system: System, state: Array, step: Step) -> Array:
         members = super().advance(system, state, step)
-        return members + jnp.where(step.moves & step.seen.any(), self.inflation - 1, 0.0) * (members - members.mean(0))
+        if isinstance(self.inflation, float) and self.inflation == 1:
+            return members
+        return members + jnp.where(step.moves & step.seen.any(), self.inflation - 1, 0.0) * _centred(members)
 
     def update(self, system: System, state: Array, step: Step) -> tuple[Array, Array]:
         def expected(x: Array) -> Array:
             return jnp.where(step.seen, system.observation.law(x, step.here).mean, 0.0)
 
-        centre, predicted = state.mean(0), jax.vmap(expected)(state)
+        centre, predicted = state.mean(1), each(expected)(state)
         noise = moments(system.observation.law(centre, step.here))
         noise = Conditional(jnp.zeros((len(step.y), 1)), noise).masked(step.seen).at_centre
         spread = _anomalies(predicted)
-        cross, cov, taper = _anomalies(state).T @ spread, spread.T @ spread, self._taper(system)
+        cross, cov, taper = _anomalies(state) @ spread.T, spread @ spread.T, self._taper(system)
         if taper is None:
             root = attach_derivative(
-                triangularize(lax.stop_gradient(jnp.hstack([spread.T, noise.factor]))), cov + noise.cov
+                triangularize(lax.stop_gradient(jnp.hstack([spread, noise.factor]))), cov + noise.cov
             )
         else:
             # A sensor sits where the states that it reads do.
@@ -121,13 +128,17 @@ class EnKFConfig(FilterConfig):
             root = jnp.linalg.cholesky(cov + empty) - empty
         inverse, alive = invert(root)
         whitener = inverse * alive[:, None]
-        innovations = (step.y + self._noise(self._key(step, 2), noise.factor) - predicted) @ whitener.T
+        innovations = step.y[:, None] + self._noise(self._key(step, 2), noise.factor) - predicted
         log_scale = (jnp.log(jnp.where(alive, diagonal(root), 1.0)) + alive * LOG_2PI / 2).sum()
-        return state + innovations @ (whitener @ cross.T), -0.5 * (innovations.mean(0) ** 2).sum() - log_scale
+        return state + cross @ whitener.T @ whitener @ innovations, -0.5 * (
+            (whitener @ (step.y - predicted.mean(1))) ** 2
+        ).sum() - log_scale
 
     def marginal(self, system: System, state: Array) -> Mixture:
         # Stretched so that the points' own covariance is the ensemble's unbiased one.
-        return Mixture(jnp.full(len(state), 1 / len(state)), state.mean(0) + _anomalies(state) * len(state) ** 0.5)
+        return Mixture(
+            jnp.full(self.n_members, 1 / self.n_members), state.mean(1) + _anomalies(state).T * self.n_members**0.5
+        )
 
     def smooth(self, system: System, series: Series) -> Paths:
         last, (predicted, updated) = self.run(system, series, lambda predicted, updated, _: (predicted, updated))
@@ -135,13 +146,13 @@ class EnKFConfig(FilterConfig):
 
         def back(smoothed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
             forecast, earlier = row
-            std = lax.stop_gradient(forecast.std(0))
-            scale = jnp.where(std > 1e-14 * abs(forecast).max(0), 1 / std, 0.0)
+            std = lax.stop_gradient(forecast.std(1, keepdims=True))
+            scale = jnp.where(std > 1e-14 * abs(forecast).max(1, keepdims=True), 1 / std, 0.0)
             later, before = _anomalies(forecast) * scale, _anomalies(earlier)
             if taper is None:
-                slope = jnp.linalg.pinv(later, rtol=1e-10) @ before
+                slope = before @ jnp.linalg.pinv(later, rtol=1e-10)
             else:
-                slope = jnp.linalg.pinv(taper * (later.T @ later), rtol=1e-10) @ (taper * (later.T @ before))
-            return earlier + (smoothed - forecast) * scale @ slope, smoothed
+                slope = (taper * (before @ later.T)) @ jnp.linalg.pinv(taper * (later @ later.T), rtol=1e-10)
+            return earlier + slope @ ((smoothed - forecast) * scale), smoothed.T
 
         return Paths(lax.scan(back, last, (predicted, previous_row(updated)), reverse=True)[1])

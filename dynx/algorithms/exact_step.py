@@ -8,7 +8,7 @@ from jax import Array
 
 from dynx.gaussian.algebra import Gaussian
 from dynx.gaussian.factors import psd_factor
-from dynx.gaussian.linear_sde import LinearStep, linear_step
+from dynx.gaussian.linear_sde import LinearStep, invariant_step, linear_step
 from dynx.models.distributions import FactoredNormal
 from dynx.models.first_order import FirstOrderEvolution
 
@@ -18,7 +18,7 @@ def linear_sde_step(evolution: FirstOrderEvolution, size: int, u: Any, t: Any, d
     origin = jnp.zeros(size)
     jacobian = jax.jacfwd(evolution.drift)(origin, u, t)
     # Integrating the identity, not the offset, keeps the exponential free of the controls.
-    step = linear_step(jacobian * dt, jnp.eye(size) * dt, evolution.noise(origin, u, t).cov * dt)
+    step = invariant_step(jacobian, evolution.noise(origin, u, t).cov, dt)
     return step._replace(shift=step.shift @ evolution.drift(origin, u, t))
 
 

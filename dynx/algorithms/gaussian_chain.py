@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from dynx.algorithms.posterior import Joint, Mixture
 from dynx.gaussian.algebra import Gaussian
+from dynx.gaussian.factors import attach_derivative
 
 
 class Link(NamedTuple):
@@ -23,6 +24,12 @@ class Link(NamedTuple):
     offset: Array
     slope: Array
     noise: Array
+
+    @classmethod
+    def of(cls, joint: Gaussian) -> "Link":
+        """The link in the joint law of the state and ξ[k-1], whose factor is lower triangular."""
+        size, root = len(joint.mean) // 2, attach_derivative(joint.factor, joint.cov)
+        return cls(joint.mean[:size], root[:size, :size], joint.mean[size:], root[size:, :size], root[size:, size:])
 
 
 def shared_cov(loading: Array) -> Array:

@@ -38,8 +38,13 @@ class KFConfig(GaussianFilter):
 
     def log_likelihoods(self, system: System, series: Series) -> Array:
         if steady_state.applies(system, series):
-            return steady_state.log_likelihoods(self, system, series)
+            return steady_state.log_likelihoods(system, series, self.start(system, series))
         return super().log_likelihoods(system, series)
+
+    def smooth(self, system: System, series: Series) -> GaussianChain:
+        if steady_state.applies(system, series):
+            return steady_state.smooth(system, series, self.start(system, series))
+        return super().smooth(system, series)
 
     def most_probable_path(self, system: System, series: Series) -> Array:
         return self.smooth(system, series).means()

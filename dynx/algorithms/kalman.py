@@ -68,12 +68,7 @@ class GaussianFilter(FilterConfig):
         )
 
     def advance(self, system: System, state: Gaussian, step: Step) -> Gaussian:
-        slope, noise = self.linear_move(system, state.head(system.size), step)
-        if riders := len(state.mean) - system.size:
-            slope, below = block_diag(slope, jnp.eye(riders)), [(0, riders), (0, 0)]
-            mean = jnp.concatenate([noise.mean, state.mean[system.size :]])
-            noise = Gaussian(mean, jnp.pad(noise.cov, (0, riders)), jnp.pad(noise.factor, below))
-        return marginalize(state, Conditional(slope, noise))
+        return marginalize(state, with_riding_entries(self.linear_move(system, state.head(system.size), step), state))
 
     def update(self, system: System, state: Gaussian, step: Step) -> tuple[Gaussian, Array]:
         if not self.integrates(system.observation):
@@ -90,22 +85,30 @@ class GaussianFilter(FilterConfig):
 
     def link(self, system: System, state: Gaussian, step: Step) -> tuple[Gaussian, Link]:
         """One row of the filter, with the previous state's whitened coordinates riding along."""
-        size, root = system.size, attach_derivative(state.factor, state.cov)
-        identity = jnp.eye(size)
-        joint = Gaussian(
-            jnp.pad(state.mean, (0, size)),
-            jnp.block([[state.cov, root], [root.T, identity]]),
-            jnp.vstack([state.factor, identity]),
-        )
-        joint = self.update(system, self.advance(system, joint, step), step)[0]
-        root = attach_derivative(joint.factor, joint.cov)
-        link = Link(joint.mean[:size], root[:size, :size], joint.mean[size:], root[size:, :size], root[size:, size:])
-        return joint.head(size)._replace(factor=joint.factor[:size, :size]), link
+        joint, size = self.update(system, self.advance(system, with_rider(state), step), step)[0], system.size
+        return joint.head(size)._replace(factor=joint.factor[:size, :size]), Link.of(joint)
 
     def smooth(self, system: System, series: Series) -> GaussianChain:
         return GaussianChain(
             series.scan(lambda state, step: self.link(system, state, step), self.start(system, series))[1]
         )
+
+
+def with_rider(state: Gaussian) -> Gaussian:
+    """The joint law of the state and its own whitened coordinates."""
+    root, identity = attach_derivative(state.factor, state.cov), jnp.eye(len(state.mean))
+    cov = jnp.block([[state.cov, root], [root.T, identity]])
+    return Gaussian(jnp.pad(state.mean, (0, len(root))), cov, jnp.vstack([state.factor, identity]))
+
+
+def with_riding_entries(move: Conditional, state: Gaussian) -> Conditional:
+    """`move`, extended to leave the further entries of `state` as they are."""
+    slope, noise = move
+    if not (riders := len(state.mean) - len(slope)):
+        return move
+    mean = jnp.concatenate([noise.mean, state.mean[len(slope) :]])
+    noise = Gaussian(mean, jnp.pad(noise.cov, (0, riders)), jnp.pad(noise.factor, [(0, riders), (0, 0)]))
+    return Conditional(block_diag(slope, jnp.eye(riders)), noise)
 
 
 def _about(centre: Array | None, belief: Gaussian, linearize: Any) -> Conditional:

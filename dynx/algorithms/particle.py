@@ -22,12 +22,13 @@ from dynx.gaussian.factors import attach_derivative
 from dynx.gaussian.linearization import Taylor
 from dynx.models.checks import check_count
 from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments
+from dynx.tracing.loops import each
 
 _BACKWARD_PROPOSALS = 16
 
 
 class Cloud(NamedTuple):
-    """Weighted particles. Gaussian noise that they all share is `pending`: drawn once the data are seen."""
+    """Weighted particles, `(d, N)`. Gaussian noise that they all share is `pending`: drawn once the data are seen."""
 
     particles: Array
     log_weights: Array
@@ -92,38 +93,38 @@ class PFConfig(FilterConfig):
         even, own = jnp.full(count, -jnp.log(count)), jnp.arange(count, dtype=jnp.int32)
         if system.has_gaussian_start:
             start = system.initial_moments(step).squared()
-            return Cloud(jnp.tile(start.mean, (count, 1)), even, own, start._replace(mean=jnp.zeros(system.size)))
+            return Cloud(jnp.tile(start.mean[:, None], count), even, own, start._replace(mean=jnp.zeros(system.size)))
 
         def one(key: Array) -> tuple[Array, Array]:
             parts, scores = zip(*map(_scored_draw, laws, jax.random.split(key, len(laws))), strict=True)
             return jnp.concatenate(parts), jnp.stack(scores).sum()
 
-        particles, scores = jax.vmap(one)(self._keys(step, 0, count))
+        particles, scores = each(one)(self._keys(step, 0, count).T)
         return Cloud(particles, even + scores, own, self._nothing_pending(system))
 
     def predict(self, system: System, state: Cloud, step: Step) -> Cloud:
         count, transition, frozen = self.n_particles, system.transition, lax.stop_gradient(state.log_weights)
-        resample = jnp.exp(2 * frozen).sum() * self.ess_threshold * count > 1
-        ancestors = lax.cond(
-            resample, lambda: systematic_resample(self._keys(step, 1)[0], frozen), lambda: state.ancestors
-        )
-        inherited = state.log_weights[ancestors]
-        log_weights = jnp.where(resample, _only_derivative(inherited) - jnp.log(count), inherited)
-        particles, pending, keys = state.particles[ancestors], self._nothing_pending(system), self._keys(step, 2, count)
-        if not isinstance(transition, Kernel):
-            return Cloud(
-                jax.vmap(lambda key, x: transition.draw(key, x, step.move))(keys, particles),
-                log_weights,
+
+        def resampled() -> tuple[Array, Array, Array]:
+            ancestors = systematic_resample(self._keys(step, 1)[0], frozen)
+            return (
+                state.particles[:, ancestors],
+                _only_derivative(state.log_weights[ancestors]) - jnp.log(count),
                 ancestors,
-                pending,
             )
-        if transition.is_additive:
+
+        degenerate = jnp.exp(2 * frozen).sum() * self.ess_threshold * count > 1
+        particles, log_weights, ancestors = lax.cond(degenerate, resampled, lambda: state[:3])
+        pending, keys = self._nothing_pending(system), self._keys(step, 2, count).T
+        if not isinstance(transition, Kernel):
+            particles = each(lambda key, x: transition.draw(key, x, step.move))(keys, particles)
+        elif transition.is_additive:
             pending = moments(transition.law(pending.mean, step.move)).squared()._replace(mean=pending.mean)
-            return Cloud(
-                jax.vmap(lambda x: transition.law(x, step.move).mean)(particles), log_weights, ancestors, pending
-            )
-        particles, scores = jax.vmap(lambda key, x: _scored_draw(transition.law(x, step.move), key))(keys, particles)
-        return Cloud(particles, log_weights + scores, ancestors, pending)
+            particles = each(lambda x: transition.law(x, step.move).mean)(particles)
+        else:
+            particles, scores = each(lambda key, x: _scored_draw(transition.law(x, step.move), key))(keys, particles)
+            log_weights += scores
+        return Cloud(particles, log_weights, ancestors, pending)
 
     def advance(self, system: System, state: Cloud, step: Step) -> Cloud:
         return super().advance(system, state._replace(ancestors=jnp.arange(self.n_particles, dtype=jnp.int32)), step)
@@ -139,13 +140,13 @@ class PFConfig(FilterConfig):
                 posterior, log_density = update.apply(x, step.y - here.at_centre.mean)
                 return posterior.mean, jnp.where(update.contradicts(here, x, step.y), -jnp.inf, log_density)
 
-            particles, log_densities = jax.vmap(kalman)(particles)
+            particles, log_densities = each(kalman)(particles)
             pending = Gaussian(pending.mean, update.cov, update.factor)
-        particles += (
-            standard_normal(self._keys(step, 3)[0], particles.shape) @ attach_derivative(pending.factor, pending.cov).T
+        particles += attach_derivative(pending.factor, pending.cov) @ standard_normal(
+            self._keys(step, 3)[0], particles.shape
         )
         if not observation.is_linear:
-            log_densities = jax.vmap(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
+            log_densities = each(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
         # A particle for which the model is not defined has no weight, unless that holds for all.
         undefined = jnp.isnan(log_densities)
         log_weights, log_density = log_normalize(
@@ -155,7 +156,7 @@ class PFConfig(FilterConfig):
 
     def marginal(self, system: System, state: Cloud) -> Mixture:
         weights = jnp.exp(state.log_weights)
-        return Mixture(weights, jnp.where(weights[:, None] == 0, 0.0, state.particles), state.pending.cov[None])
+        return Mixture(weights, jnp.where(weights == 0, 0.0, state.particles).T, state.pending.cov[None])
 
     def smooth(self, system: System, series: Series) -> Paths:
         """Each path starts from its particle's ancestor and tries others by Metropolis–Hastings, in O(N)."""
@@ -163,12 +164,12 @@ class PFConfig(FilterConfig):
         count, transition = self.n_particles, system.transition
 
         def back(chosen: Array, step: Step, cloud: Any, earlier: Any) -> tuple[Array, Array]:
-            here, chosen = cloud[0][chosen], cloud[2][chosen]
+            here, chosen = cloud[0].T[chosen], cloud[2][chosen]
             if not (isinstance(transition, Kernel) and _has_density(transition.function.abstract)):
                 return chosen, here
 
             def log_density(index: Array) -> Array:
-                return jax.vmap(lambda x, to: transition.log_prob(to, x, step.move))(earlier[0][index], here)
+                return jax.vmap(lambda x, to: transition.log_prob(to, x, step.move))(earlier[0].T[index], here)
 
             def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
                 keys = jax.random.split(key)

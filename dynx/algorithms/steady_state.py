@@ -1,82 +1,113 @@
-"""A linear, time-invariant filter's covariance converges. After that only the mean need run."""
+"""A linear, time-invariant filter's gain converges. After that only the mean need run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynx.algorithms.kalman import GaussianFilter
+from dynx.algorithms.gaussian_chain import GaussianChain, Link
+from dynx.algorithms.kalman import with_rider, with_riding_entries
 from dynx.algorithms.kernels import Kernel
 from dynx.algorithms.series import Series, Step
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import Gain, Gaussian, gain, marginalize
+from dynx.gaussian.algebra import Conditional, Gain, Gaussian, gain, marginalize
 from dynx.gaussian.factors import diagonal
 from dynx.gaussian.linearization import Taylor
-from dynx.tracing.loops import take
+from dynx.tracing.loops import select, take
 from dynx.tracing.staging import stage
 
-_FEWEST_STATES, _CHUNK = 6, 32
+_CHUNK, _FEWEST_ROWS = 16, 128
+
+
+def _conditionals(system: System, step: Step) -> list[Conditional]:
+    origin = Gaussian.point(jnp.zeros(system.size))
+    return [
+        system.transition.linearize(Taylor(), origin, step.move),
+        system.observation.linearize(Taylor(), origin, step.here),
+    ]
 
 
 def applies(system: System, series: Series) -> bool:
-    """Whether every row does the same to the covariance, and the model is large enough to gain."""
-    if system.size < _FEWEST_STATES or not (series.complete and series.regular) or series.length < 8 * _CHUNK:
+    """Whether every row after the first does the same to the covariance, in a series long enough to gain."""
+    if not (
+        isinstance(system.transition, Kernel) and series.complete and series.regular and series.length >= _FEWEST_ROWS
+    ):
         return False
+    matrices = stage(
+        lambda row: [(c.slope, c.at_centre.cov) for c in _conditionals(system, series.fill(row))], take(series.rows, 0)
+    )
+    return not matrices.uses(0)
 
-    def matrices(row: Step) -> Any:
-        step, origin = series.fill(row), Gaussian.point(jnp.zeros(system.size))
-        parts = (
-            system.transition.linearize(Taylor(), origin, step.move),
-            system.observation.linearize(Taylor(), origin, step.here),
+
+def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, keep: Callable[[Gain], Any]) -> Any:
+    """`keep(gain)` for each row. Gains are computed a chunk at a time, until they have settled."""
+    size, (move, sensors) = system.size, _conditionals(system, series.at(1))
+    stay = Conditional.identity(move.at_centre.mean, move.at_centre.factor.shape[1])
+
+    def row(belief: Gaussian, index: Array) -> tuple[Gaussian, tuple[Any, Array, Array]]:
+        joint = with_rider(belief) if smooth else belief
+        joint = marginalize(joint, with_riding_entries(select(index > 0, move, stay), joint))
+        update = gain(joint, sensors._replace(slope=jnp.pad(sensors.slope, [(0, 0), (0, len(joint.mean) - size)])))
+        after = Gaussian(belief.mean, update.cov[:size, :size], update.factor[:size, :size])
+        return after, (keep(update), update.matrix[:size], abs(after.cov - belief.cov))
+
+    def compute(state: Any, first: Array) -> Any:
+        belief, (kept, matrices, changes) = lax.scan(row, state[0], first + jnp.arange(_CHUNK))
+        # Settled: the covariance has stopped, and so has its derivative, since the start is forgotten.
+        memory = (
+            jnp.linalg.matrix_power(lax.stop_gradient(move.slope - matrices[-1] @ sensors.slope @ move.slope), _CHUNK)
+            @ state[2]
         )
-        return [(part.slope, part.at_centre.cov) for part in parts]
+        std = jnp.sqrt(diagonal(lax.stop_gradient(belief.cov)))
+        settled = (changes[-1] < 1e-12 * jnp.outer(std, std)) & (abs(memory) * std < 1e-5 * std[:, None])
+        return (belief, take(kept, -1), memory, settled.all()), kept
 
-    return isinstance(system.transition, Kernel) and not stage(matrices, take(series.rows, 0)).uses(0)
+    def repeat(state: Any, _: Array) -> Any:
+        return state, jax.tree.map(lambda x: jnp.broadcast_to(x, (_CHUNK, *x.shape)), state[1])
+
+    def chunk(state: Any, first: Array) -> Any:
+        return lax.cond(state[3], repeat, jax.checkpoint(compute, prevent_cse=False), state, first)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(row, start, 0)[1][0])
+    kept = lax.scan(chunk, (start, blank, jnp.eye(size), jnp.asarray(False)), jnp.arange(0, series.length, _CHUNK))[1]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: series.length], kept)
 
 
-def log_likelihoods(config: GaussianFilter, system: System, series: Series) -> Array:
-    """Each row's log density. Rows go in chunks, by the full filter until it has settled."""
-    chunks = -(-series.length // _CHUNK)
-    # The last chunk is filled up with repeats of the last row, whose terms are dropped.
-    folded = take(series.rows, jnp.minimum(jnp.arange(chunks * _CHUNK), series.length - 1).reshape(chunks, _CHUNK))
+def _means(system: System, series: Series, start: Gaussian, matrices: Array) -> tuple[Array, Array, Array]:
+    """Each row's predicted and updated mean, with any riding entries, and its innovation."""
 
-    def next_gain(belief: Gaussian) -> tuple[Gain, Array]:
-        move = config.linear_move(system, belief, series.at(1))
-        sensors = config.linear_sensors(system, belief, series.at(1))
-        update = gain(marginalize(belief, move), sensors)
-        return update, move.slope - update.matrix @ (sensors.slope @ move.slope)
+    def row(mean: Array, step: Step, matrix: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        predicted = jnp.where(step.moves, system.transition.law(mean, step.move).mean, mean)
+        innovation = step.y - system.observation.law(predicted, step.here).mean
+        updated = jnp.pad(predicted, (0, len(matrix) - len(mean))) + matrix @ innovation
+        return updated[: len(mean)], (predicted, updated, innovation)
 
-    def full(belief: Gaussian, rows: Step) -> tuple[Gaussian, Array]:
-        return config.run(system, series.replace(rows=rows, previous=belief), lambda _, __, log_density: log_density)
+    return series.scan(row, start.mean, matrices)[1]
 
-    def steady(belief: Gaussian, rows: Step) -> tuple[Gaussian, Array]:
-        update = next_gain(belief)[0]
 
-        def row(mean: Array, step: Step) -> tuple[Array, Array]:
-            mean = system.transition.law(mean, step.move).mean
-            posterior, log_density = update.apply(mean, step.y - system.observation.law(mean, step.here).mean)
-            return posterior.mean, log_density
+def log_likelihoods(system: System, series: Series, start: Gaussian) -> Array:
+    """Each row's log density."""
+    updates = _each_row(system, series, start, False, lambda update: update._replace(cov=None, factor=None))
+    predicted, _, innovations = _means(system, series, start, updates.matrix)
+    sensors = _conditionals(system, series.at(1))[1]
 
-        mean, log_densities = series.replace(rows=rows).scan(row, belief.mean)
-        return Gaussian(mean, update.cov, update.factor), log_densities
+    def density(update: Gain, mean: Array, y: Array, innovation: Array) -> Array:
+        about_mean = sensors._replace(at_centre=sensors.at_centre._replace(mean=y - innovation))
+        return jnp.where(update.contradicts(about_mean, mean, y), -jnp.inf, update.apply(mean, innovation)[1])
 
-    def review(belief: Gaussian, memory: Array) -> tuple[Array, Array]:
-        """Settled: the covariance has stopped, and so has its derivative, since the start is forgotten."""
-        update, closed_loop = next_gain(belief)
-        memory, std = jnp.linalg.matrix_power(closed_loop, _CHUNK) @ memory, jnp.sqrt(diagonal(belief.cov))
-        stopped = abs(update.cov - belief.cov) < 1e-12 * jnp.outer(std, std)
-        forgotten = abs(memory) * std < 1e-5 * std[:, None]
-        return memory, (stopped & forgotten).all() & (update.redundancy == 0).all()
+    return jax.vmap(density)(updates, predicted, series.rows.y, innovations)
 
-    def chunk(carry: tuple[Gaussian, Array, Array], rows: Step) -> tuple[tuple[Gaussian, Array, Array], Array]:
-        belief, memory, settled = carry
-        belief, log_densities = lax.cond(settled, jax.checkpoint(steady), jax.checkpoint(full), belief, rows)
-        frozen = lax.stop_gradient(stage(review, belief, memory)), lax.stop_gradient(belief)
-        return (
-            belief,
-            *lax.cond(settled, lambda: (memory, settled), lambda: frozen[0](frozen[1], memory)),
-        ), log_densities
 
-    start = (config.start(system, series), jnp.eye(system.size), jnp.asarray(False))
-    return lax.scan(chunk, start, folded)[1].reshape(-1)[: series.length]
+def smooth(system: System, series: Series, start: Gaussian) -> GaussianChain:
+    """The posterior over paths."""
+
+    def keep(update: Gain) -> tuple[Array, Link]:
+        return update.matrix, Link.of(Gaussian(update.cov[0], update.cov, update.factor))._replace(
+            mean=None, offset=None
+        )
+
+    matrices, links = _each_row(system, series, start, True, keep)
+    means = _means(system, series, start, matrices)[1]
+    return GaussianChain(links._replace(mean=means[:, : system.size], offset=means[:, system.size :]))

@@ -16,7 +16,7 @@ from dynx.algorithms.system import System
 from dynx.effects.clock import Clock, in_days, resolution
 from dynx.effects.data_checks import check_observations, shape_controls, shape_observations
 from dynx.effects.estimates import Labels
-from dynx.effects.plates import Plates
+from dynx.effects.plates import Plates, fresh_filter_key
 from dynx.effects.problem import Own, Problem
 from dynx.effects.result import Result
 from dynx.effects.stack import Site, no_handlers
@@ -274,7 +274,7 @@ def _choose(site: Site, system: System) -> tuple[str | None, Any]:
 
 
 def _filter_key(site: Site) -> Any:
-    if site.filter_key is not None:
-        return site.filter_key
+    if (key := fresh_filter_key()) is not None:
+        return key
     # Each piece of an online run needs noise of its own.
     return site.previous.problem.key + np.uint32(1) if site.previous else np.zeros(2, np.uint32)

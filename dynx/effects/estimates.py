@@ -66,16 +66,17 @@ class Timed(Node):
             axes["series"] = list(self.labels.series)
         return axes
 
-    def time_coordinates(self, shape: tuple[int, ...], name: str = "time") -> tuple[list[str], dict[str, Any]]:
+    def time_coordinates(self, shape: tuple[int, ...], prefix: str = "") -> tuple[list[str], dict[str, Any]]:
         """xarray's dimensions and coordinates for `(*shape, T)`. Series with their own times share a `step` axis."""
-        axes, dates = self.series_coordinates(shape), self.labels.clock.dates(np.ravel(self.times))
+        axes = {prefix + axis: labels for axis, labels in self.series_coordinates(shape).items()}
+        name, dates = f"{prefix}time", self.labels.clock.dates(np.ravel(self.times))
         # NetCDF holds no time zone.
         dates = np.asarray(dates.tz_convert(None) if getattr(dates, "tz", None) else dates).reshape(
             np.shape(self.times)
         )
         if dates.ndim == 1:
             return [*axes, name], {**axes, name: dates}
-        dims = [*axes, name.replace("time", "step")]
+        dims = [*axes, f"{prefix}step"]
         return dims, {**axes, name: (dims, np.broadcast_to(dates, (*shape, dates.shape[-1])))}
 
 

@@ -1,4 +1,4 @@
-"""Which axes count series: the active plates and enumerated variables."""
+"""What NumPyro's handlers say about a site: its plates, the enumerated variables, and keys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,22 @@ def in_numpyro_model() -> bool:
 def is_seeded() -> bool:
     """Whether NumPyro has a key to give."""
     return bool(_active(numpyro.handlers.seed))
+
+
+class FilterNoise(numpyro.primitives.Messenger):  # type: ignore[misc]
+    """Within it, Monte Carlo filters take their noise from `key` and not from their seeds alone."""
+
+    def __init__(self, key: Any) -> None:
+        super().__init__()
+        self.key = key
+
+
+def fresh_filter_key() -> Any:
+    """A key for one site's filter if `FilterNoise` is active, else `None`."""
+    for noise in _active(FilterNoise):
+        noise.key, key = jax.random.split(noise.key)
+        return jax.random.bits(key, (2,), jnp.uint32)
+    return None
 
 
 @dataclass(frozen=True)

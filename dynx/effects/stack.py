@@ -48,7 +48,6 @@ class Site:
     scheme: Scheme | None = None
     inference: Inference | None = None
     n_simulations: int | None = None
-    filter_key: Any = None
 
 
 @dataclass(frozen=True)

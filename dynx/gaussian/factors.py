@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 ROUNDING = 1e-14
-UNROLLED_ROWS = 20
+_UNROLLED_ROWS = 10
 _WELL_CONDITIONED = 1e-6
 
 
@@ -38,18 +38,20 @@ def triangularize(rows: Array, scale: Array | None = None) -> Array:
     terms that were summed into each row; it defaults to the row's own.
     """
     floor = ROUNDING**2 * ((rows**2).sum(1) if scale is None else scale)
-    if len(rows) <= UNROLLED_ROWS:
-        return _flush(_gram_schmidt_unrolled(rows, floor), floor)
+    if len(rows) <= _UNROLLED_ROWS:
+        return gram_schmidt(rows, floor, unroll=True)
     # Cholesky of the Gram matrix is five times faster, and as accurate when no pivot is small.
     gram = rows @ rows.T
     variance = diagonal(gram)
     empty = jnp.diag(variance == 0)
     factor = lax.linalg.cholesky(gram + empty, symmetrize_input=False)
     accurate = jnp.all(diagonal(factor) ** 2 > jnp.maximum(_WELL_CONDITIONED * variance, floor))
-    return lax.cond(accurate, lambda: factor - empty, lambda: _flush(_gram_schmidt(rows, floor), floor))
+    return lax.cond(accurate, lambda: factor - empty, lambda: gram_schmidt(rows, floor, unroll=False))
 
 
-def _flush(factor: Array, floor: Array) -> Array:
+def gram_schmidt(rows: Array, floor: Array, *, unroll: bool) -> Array:
+    """`triangularize` by modified Gram–Schmidt. Squared lengths up to `floor` count as zero."""
+    factor = (_gram_schmidt_unrolled if unroll else _gram_schmidt_looped)(rows, floor)
     return jnp.where((factor**2 <= floor[:, None]) & (floor[:, None] < jnp.inf), 0.0, factor)
 
 
@@ -59,17 +61,18 @@ def _gram_schmidt_unrolled(rows: Array, floor: Array) -> Array:
         products = (rows * rows[0]).sum(1)
         inverse = jnp.where(products[0] <= floor[i], 0.0, 1 / products[0])
         columns.append(lax.pad(products * jnp.sqrt(inverse), 0.0, [(i, 0, 0)]))
-        rows = rows[1:] - (products[1:] * inverse)[:, None] * rows[0]
+        # The barriers stop XLA from redoing earlier eliminations inside each later one.
+        rows = lax.optimization_barrier(rows[1:] - lax.optimization_barrier(products[1:] * inverse)[:, None] * rows[0])
     return jnp.stack(columns, axis=1)
 
 
-def _gram_schmidt(rows: Array, floor: Array) -> Array:
+def _gram_schmidt_looped(rows: Array, floor: Array) -> Array:
     def eliminate(rows: Array, i: Array) -> tuple[Array, Array]:
         products = jnp.where(jnp.arange(len(rows)) >= i, rows @ rows[i], 0.0)
         inverse = jnp.where(products[i] <= floor[i], 0.0, 1 / products[i])
-        return rows - jnp.outer(products * inverse, rows[i]), products * jnp.sqrt(inverse)
+        return rows - jnp.outer(*lax.optimization_barrier((products * inverse, rows[i]))), products * jnp.sqrt(inverse)
 
-    return lax.scan(eliminate, rows, jnp.arange(len(rows)))[1].T
+    return lax.scan(eliminate, rows, jnp.arange(len(rows), dtype=jnp.uint32))[1].T
 
 
 def invert(factor: Array) -> tuple[Array, Array]:
@@ -118,6 +121,8 @@ def _compress_jvp(resolution: float, primals: tuple[Array], tangents: tuple[Arra
 @jax.jit
 def psd_factor(cov: Array) -> Array:
     """A square F with `F @ F.T == cov`, by pivoted Cholesky. Rounding below zero counts as zero."""
+    if len(cov) == 1:
+        return safe_sqrt(cov)
     variance = diagonal(cov)
     inverse_variance = lax.stop_gradient(jnp.where(variance > 0, 1 / variance, 0.0))
 

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _SERIES_TERMS, _SERIES_RADIUS, _MOST_DOUBLINGS = 12, 0.25, 64
+_TABLE_TERMS, _TABLE_RADIUS = 32, 2.0
 
 
 class LinearStep(NamedTuple):
@@ -37,9 +39,7 @@ def linear_step(matrix: Array, shift: Array, noise_cov: Array) -> LinearStep:
     A power series on a short step is doubled up to the whole. Unlike Van Loan's block exponential,
     this never forms exp(-matrix), so gaps of any length are safe.
     """
-    norm = lax.stop_gradient(abs(matrix).sum(1).max())
-    doublings = jnp.maximum(jnp.ceil(jnp.log2(norm / _SERIES_RADIUS)), 0)
-    fraction = jnp.where(doublings > _MOST_DOUBLINGS, jnp.nan, jnp.exp2(-doublings))
+    doublings, fraction = _halvings(abs(matrix).sum(1).max() / _SERIES_RADIUS)
     matrix, shift, noise_cov = matrix * fraction, shift * fraction, noise_cov * fraction
 
     def horner(sums: tuple[Array, Array], weight: Array) -> tuple[tuple[Array, Array], None]:
@@ -49,16 +49,66 @@ def linear_step(matrix: Array, shift: Array, noise_cov: Array) -> LinearStep:
     weights = 1 / jnp.arange(_SERIES_TERMS + 1.0, 1.0, -1.0)
     (integral, cov), _ = lax.scan(horner, (jnp.eye(len(matrix)), noise_cov), weights)
 
+    return _doubled(LinearStep(matrix @ integral, integral @ shift, cov), doublings, stored=2)
+
+
+def _halvings(size: Array) -> tuple[Array, Array]:
+    """How often to halve a step to bring `size` below one, and the part of it that is left."""
+    size = lax.stop_gradient(size)
+
+    def halve() -> tuple[Array, Array]:
+        count = jnp.ceil(jnp.log2(size))
+        return count, jnp.where(count > _MOST_DOUBLINGS, jnp.nan, jnp.exp2(-count))
+
+    return lax.cond(size <= 1, lambda: (jnp.zeros(()), jnp.ones(())), halve)
+
+
+def _doubled(step: LinearStep, count: Array, stored: int) -> LinearStep:
+    """Most steps need at most `stored` doublings. The rest are recomputed in the backward pass."""
+
     def double(step: LinearStep, levels: range) -> LinearStep:
         def once(step: LinearStep, level: Array) -> tuple[LinearStep, None]:
-            return lax.cond(level < doublings, lambda: step.then(step), lambda: step), None
+            return lax.cond(level < count, lambda: step.then(step), lambda: step), None
 
-        return lax.scan(once, step, jnp.array(levels))[0]
+        return lax.scan(once, step, jnp.array(levels))[0] if levels else step
 
-    # Most steps need few doublings; the rest are recomputed in the backward pass, not stored.
-    step = double(LinearStep(matrix @ integral, integral @ shift, cov), range(4))
-    finish = jax.checkpoint(lambda step: double(step, range(4, _MOST_DOUBLINGS)), prevent_cse=False)
-    return lax.cond(doublings > 4, finish, lambda step: step, step)
+    finish = jax.checkpoint(lambda step: double(step, range(stored, _MOST_DOUBLINGS)), prevent_cse=False)
+    return lax.cond(count > stored, finish, lambda step: step, double(step, range(stored)))
+
+
+@jax.jit
+def invariant_step(matrix: Array, noise_cov: Array, dt: Array) -> LinearStep:
+    """`linear_step` over `dt`, with the identity as the shift, for a matrix that is used for many gaps.
+
+    The series' terms do not depend on `dt`, so they leave the filter's loop. A gap then costs a
+    weighted sum of them, and no matrix product.
+    """
+    # Norms of powers bound the series' tail far more tightly than the norm itself (Al-Mohy and Higham).
+    fourth = jnp.linalg.matrix_power(lax.stop_gradient(matrix), 4)
+    rate = jnp.maximum(
+        abs(fourth).sum(1).max() ** (1 / 4), abs(fourth @ lax.stop_gradient(matrix)).sum(1).max() ** (1 / 5)
+    )
+    unit = lax.stop_gradient(jnp.where(rate > 0, 1 / rate, 1.0))
+
+    def next_terms(terms: Array, k: Array) -> tuple[Array, Array]:
+        power, spread = matrix @ terms * unit / k
+        return jnp.stack([power, spread + spread.T]), terms
+
+    terms = lax.scan(
+        next_terms, jnp.stack([jnp.eye(len(matrix)), noise_cov]) * unit, jnp.arange(2.0, _TABLE_TERMS + 2)
+    )[1]
+    # A nilpotent matrix has no rate, and its series ends.
+    terms, longest = (
+        terms * ((rate > 0) | (np.arange(_TABLE_TERMS) < 8))[:, None, None, None],
+        _TABLE_RADIUS / lax.stop_gradient(rate),
+    )
+
+    doublings, fraction = _halvings(dt / longest)
+    powers = (dt * fraction / unit)[None]
+    while len(powers) < _TABLE_TERMS:
+        powers = jnp.concatenate([powers, jnp.minimum(powers * powers[-1], 1e150)])
+    integral, cov = jnp.tensordot(powers, terms, 1)
+    return _doubled(LinearStep(matrix @ integral, integral, cov), doublings, stored=0)
 
 
 @jax.jit

@@ -45,7 +45,7 @@ class ODEFilter(Handler):
     _: KW_ONLY
     method: str = "EK1"
     step_size: Any = None
-    rtol: Any = 1e-5
+    rtol: Any = 1e-4
     atol: Any = None
     smooth: bool = False
     record: bool = False

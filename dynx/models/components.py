@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from dynx.gaussian.linear_sde import LinearStep, linear_step, stationary_moments
+from dynx.gaussian.linear_sde import LinearStep, invariant_step, stationary_moments
 from dynx.models.checks import check_count, check_parameter, nonnegative
 from dynx.models.distributions import FactoredNormal
 from dynx.models.dynamical import DynamicalModel
@@ -204,7 +204,7 @@ class _Process(Component):
 
     def step(self, dt: Any) -> tuple[Array, Array]:
         process = self.prior.process()
-        step = linear_step(process.drift * dt, jnp.zeros(self.size), process.noise @ process.noise.T * dt)
+        step = invariant_step(process.drift, process.noise @ process.noise.T, dt)
         return step.slope, step.cov
 
     def share(self, x: Array, u: Any) -> Array:

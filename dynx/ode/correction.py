@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from dynx.gaussian.algebra import Conditional, Gaussian, gain
-from dynx.gaussian.factors import UNROLLED_ROWS, compress, invert, triangularize
+from dynx.gaussian.factors import ROUNDING, compress, gram_schmidt, invert
 from dynx.ode.equation import Equation
 from dynx.ode.prior import noise_factor, transition
 
 _LEAST_VARIANCE = 1e-36
+_MOST_UNROLLED_ROWS, _MOST_LOOPED_ROWS = 16, 24
 
 
 class Spread(NamedTuple):
@@ -104,9 +105,9 @@ def linearize(equation: Equation, method: str, rows: Array, move: Move, size: Ar
 
 
 def _factorize(rows: Array, scale: Array) -> Array:
-    if len(rows) <= UNROLLED_ROWS:
-        return triangularize(rows, scale)
-    # The residual has full rank and the prior is ill conditioned: the case for Householder's method.
+    """`triangularize` for a prior that is always ill conditioned and a residual of full rank."""
+    if len(rows) <= _MOST_LOOPED_ROWS:
+        return gram_schmidt(rows, ROUNDING**2 * scale, unroll=len(rows) <= _MOST_UNROLLED_ROWS)
     factor = jnp.linalg.qr(jnp.pad(rows, [(0, 0), (0, max(len(rows) - rows.shape[1], 0))]).T, mode="r").T
     return factor * jnp.where(jnp.diag(factor) < 0, -1.0, 1.0)
 

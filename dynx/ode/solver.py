@@ -165,7 +165,7 @@ class Solver(Node):
             local = linearize(equation, self.method, predicted, move, spread.size)
             piece = Piece(predicted, predicted - local.local_error, move.end, h)
             after = equation.state(piece.corrected, h)
-            error = tolerance.error_norm(self.order * equation.state(local.local_error, h), before, after, h)
+            error = tolerance.error_norm(2 * equation.state(local.local_error, h), before, after, h)
             if self.method == "EK1":
                 ratio = tolerance.rest_ratio(after, local.slope[0], equation.order, h)
                 error = jnp.maximum(error, ratio ** (self.order + 1))

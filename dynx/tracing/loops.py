@@ -11,12 +11,17 @@ from jax import Array, lax
 from dynx.tracing.staging import Staged, stage
 
 _STORED_NUMBERS = 2**19
-_TAPE, _REPLAY_TAPE = 8, 128
+_TAPE, _REPLAY_NUMBERS = 16, 8000
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` on every leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def each(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap` over the last axis, which is where a long axis must be to fill the CPU's vector lanes."""
+    return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
 def take(tree: Any, index: Any) -> Any:
@@ -132,11 +137,12 @@ def _backward(saved: Any, cotangents: Any) -> Any:
         lambda c: jnp.zeros(c.shape, c.dtype) if isinstance(c, jax.custom_derivatives.SymbolicZero) else c,
         cotangents[1],
     )
-    tape = jax.tree.map(lambda x: jnp.pad(x, [(0, _REPLAY_TAPE - _TAPE)] + [(0, 0)] * (x.ndim - 1)), tape)
+    longest = min(max(_REPLAY_NUMBERS * _TAPE // max(x.size for x in jax.tree.leaves(tape)), 2 * _TAPE), 128)
+    tape = jax.tree.map(lambda x: jnp.pad(x, [(0, longest - _TAPE)] + [(0, 0)] * (x.ndim - 1)), tape)
 
     def unwind_segment(carry: Any) -> Any:
         stop, tape, sums = carry
-        first = jnp.maximum(stop - _REPLAY_TAPE, 0)
+        first = jnp.maximum(stop - longest, 0)
         tape = _record(schedule, advance, start, tape, first, jnp.where(count > _TAPE, stop, 0))[3]
 
         def unwind(i: Array, sums: Any) -> Any:

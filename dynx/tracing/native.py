@@ -13,12 +13,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 
-_LIBRARY_REDUCTION = 4096
+from dynx.tracing.windows import window_length, windowed_scan
+
+_LIBRARY_REDUCTION, _VECTOR = 4096, 8
 _LARGEST_PRODUCT = 32 * 24 * 24
-_LARGEST_FACTOR = 12
+_LARGEST_FACTOR = 32
 
 
 def native(function: Callable[..., Any], *args: Any) -> Any:
@@ -26,7 +29,8 @@ def native(function: Callable[..., Any], *args: Any) -> Any:
     if jax.default_backend() != "cpu":
         return function(*args)
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
-    outputs = jaxpr_as_fun(_rewrite(closed))(*jax.tree.leaves(args))
+    pruned, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    outputs = jaxpr_as_fun(ClosedJaxpr(_rewrite(pruned), closed.consts))(*jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
@@ -46,16 +50,23 @@ def _rewrite_equation(eqn: Any) -> Any:
         call = _unrolled(eqn.primitive.name, types, tuple(eqn.params.items()))
         if call and all(v.aval.dtype == jnp.float64 for v in [*eqn.invars, *eqn.outvars]):
             return eqn.replace(primitive=call.primitive, params=call.params)
-    return eqn.replace(params={name: _rewrite(value) for name, value in eqn.params.items()})
+    eqn = eqn.replace(params={name: _rewrite(value) for name, value in eqn.params.items()})
+    if eqn.primitive.name == "scan" and (window := window_length(eqn)):
+        call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
+        return eqn.replace(primitive=call.primitive, params=call.params)
+    return eqn
+
+
+def _call(function: Callable[..., Any], types: Any) -> Any:
+    """The equation that calls `function` on arrays of these types."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*types).eqns
+    return call
 
 
 @functools.cache
 def _unrolled(name: str, types: tuple[Any, ...], params: tuple[Any, ...]) -> Any:
     is_small, kernel = _KERNELS[name]
-    if not is_small(*types, **dict(params)):
-        return None
-    (call,) = jax.make_jaxpr(jax.jit(functools.partial(kernel, **dict(params))))(*types).eqns
-    return call
+    return _call(functools.partial(kernel, **dict(params)), types) if is_small(*types, **dict(params)) else None
 
 
 def _is_small_product(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> bool:
@@ -64,7 +75,7 @@ def _is_small_product(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> bo
     if not a.size * b.size:
         return False
     work = a.size * b.size // (inner * batches)
-    return inner <= 4 or work < _LIBRARY_REDUCTION or (inner <= 32 and work <= _LARGEST_PRODUCT)
+    return inner <= 4 or work < _LIBRARY_REDUCTION or (inner <= 48 and work <= _LARGEST_PRODUCT)
 
 
 def _product(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
@@ -75,12 +86,24 @@ def _product(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
         return x.reshape(*x.shape[: len(batch)], inner, -1), list(x.shape[x.ndim - len(free) :])
 
     (a, rows), (b, columns) = map(arrange, (a, b), *dimension_numbers)
-    inner = a.shape[-2]
-    if inner > 4 and a.size * b.shape[-1] < _LIBRARY_REDUCTION:
+    # The longer side goes last, along the vector lanes.
+    total = _outer_sum(b, a).mT if a.shape[-1] > max(b.shape[-1], 4 * _VECTOR) else _outer_sum(a, b)
+    return total.reshape((*a.shape[:-2], *rows, *columns))
+
+
+def _outer_sum(a: Array, b: Array) -> Array:
+    """`a.mT @ b`."""
+    inner, width = b.shape[-2:]
+    is_large = a.size * width >= _LIBRARY_REDUCTION
+    if is_large and _VECTOR < width < 8 * _VECTOR:
+        b = jnp.pad(b, [(0, 0)] * (b.ndim - 1) + [(0, -width % _VECTOR)])
+    # Without the barrier XLA fuses an operand's whole computation into each of its many uses.
+    a, b = lax.optimization_barrier((a, b))
+    if inner > 4 and not is_large:
         total = (a[..., None] * b[..., None, :]).sum(-3)
     else:
         total = functools.reduce(jnp.add, (a[..., k, :, None] * b[..., k, None, :] for k in range(inner)))
-    return total.reshape((*a.shape[:-2], *rows, *columns))
+    return lax.optimization_barrier(total)[..., :width] if is_large else total
 
 
 def _is_small_factor(a: Any, *_: Any, **__: Any) -> bool:
@@ -88,12 +111,16 @@ def _is_small_factor(a: Any, *_: Any, **__: Any) -> bool:
 
 
 def _cholesky(a: Array, **_: Any) -> Array:
-    size, columns = a.shape[-1], []
-    for i in range(size):
-        column = jnp.where(jnp.arange(size) >= i, a[..., i] / jnp.sqrt(a[..., i, i, None]), 0.0)
-        a = a - column[..., None] * column[..., None, :]
-        columns.append(column)
-    return jnp.stack(columns, axis=-1)
+    size = a.shape[-1]
+
+    def add_row(i: Array, upper: Array) -> Array:
+        above = lax.optimization_barrier(lax.dynamic_index_in_dim(upper, i, -1))
+        row = lax.optimization_barrier(lax.dynamic_index_in_dim(a, i, -2, keepdims=False) - (upper * above).sum(-2))
+        row = jnp.where(jnp.arange(size) >= i, row, 0.0) / jnp.sqrt(lax.dynamic_index_in_dim(row, i, -1))
+        return lax.dynamic_update_index_in_dim(upper, row, i, -2)
+
+    a = a.mT
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(size), add_row, jnp.zeros_like(a)).mT
 
 
 def _triangular_solve(

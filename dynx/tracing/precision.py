@@ -53,9 +53,7 @@ class Precision:
     def run_differentiably(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """`run`, with gradients."""
         with jax.enable_x64(True):
-            return (
-                self.run(function, argument) if self.is_double else _with_pull_back(self, function, detached(argument))
-            )
+            return _with_pull_back(self, function, detached(argument))
 
 
 def detached(tree: Any) -> Any:
@@ -107,7 +105,9 @@ def _backward(precision: Precision, function: Callable[[Any], Any], saved: Any, 
     argument, perturbed = saved
     chosen = tuple(flag is not None for flag in perturbed)
     given = [None if isinstance(c, jax.custom_derivatives.SymbolicZero) else c for c in jax.tree.leaves(cotangent)]
-    gradient = iter(Precision(False, None).run(_PullBack(function, precision.dtype, chosen), (argument, given)))
+    gradient = iter(
+        Precision(precision.is_double, None).run(_PullBack(function, precision.dtype, chosen), (argument, given))
+    )
     return (jax.tree.structure(argument).unflatten([next(gradient) if flag else None for flag in chosen]),)
 
 

@@ -1,0 +1,98 @@
+"""Results and posterior draws, reduced to what a plot shows: a median and bands along time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.stats
+
+from dynx.effects.estimates import Estimates, SignalEstimates, Simulation, Timed
+from dynx.effects.result import Result
+
+LEVELS = np.array([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975])
+
+
+class Curve(NamedTuple):
+    """One quantity: its quantiles at `LEVELS`, `(7, T)`, or its observed values, `(T,)`."""
+
+    name: str
+    times: Any
+    values: np.ndarray
+
+
+def _pick(labels: Any, shape: tuple[int, ...], series: Any) -> Any:
+    if not shape:
+        return ()
+    if series is None:
+        raise ValueError(f"This is a panel of shape {shape}. Choose one series with series=.")
+    return (list(labels).index(series),) if labels is not None and series in list(labels) else np.index_exp[series]
+
+
+def _curves(source: Timed, names: Any, values: Any, series: Any) -> list[Curve]:
+    """`values` is `(levels, *panel, T, columns)`."""
+    index = _pick(source.labels.series, values.shape[1:-2], series)
+    times = np.broadcast_to(source.times, values.shape[1:-1])[index]
+    real = ~np.isnan(times)
+    return [
+        Curve(name, source.labels.clock.dates(times[real]), values[:, *index][:, real, i])
+        for i, name in enumerate(names)
+    ]
+
+
+def of_estimates(estimates: Any, series: Any) -> list[Curve]:
+    """Gaussian bands, a force's own quantiles, or the chances of discrete values."""
+    if isinstance(estimates, SignalEstimates):
+        return _curves(estimates, estimates.names, np.asarray(estimates.quantile(LEVELS))[..., None], series)
+    assert isinstance(estimates, Estimates)
+    curves = _curves(
+        estimates,
+        estimates.names,
+        np.asarray(estimates.mean) + np.multiply.outer(scipy.stats.norm.ppf(LEVELS), estimates.std),
+        series,
+    )
+    if estimates.probs is None:
+        return curves
+    names = [f"P({k})" for k in range(estimates.probs.shape[-1])]
+    chances = _curves(estimates, names, np.repeat(np.asarray(estimates.probs)[None], len(LEVELS), 0), series)
+    is_categorical = np.allclose(
+        estimates.probs @ np.arange(len(names)), estimates.mean[..., 0], atol=1e-4, equal_nan=True
+    )
+    return chances if is_categorical else curves + chances
+
+
+def of_simulation(simulation: Simulation, series: Any) -> list[Curve]:
+    """The quantiles of drawn observations."""
+    values = np.quantile(simulation.observations, LEVELS, axis=-3)
+    return _curves(simulation, simulation.names[-values.shape[-1] :], values, series)
+
+
+def of_values(result: Result, values: Any, series: Any) -> list[Curve]:
+    """Data or residuals, `(*panel, T, m)`, at the observation times."""
+    values = np.broadcast_to(values, (*result.problem.batch_shape, *np.shape(values)[-2:]))[None]
+    curves = _curves(Timed(result.obs_times, result.sensor_labels), result.sensor_labels.names, values, series)
+    return [curve._replace(values=curve.values[0]) for curve in curves]
+
+
+def site_name(idata: Any, site: str | None) -> str:
+    """The site to plot, if there is only one."""
+    names = list(idata["observed_data"].data_vars)
+    if site is None and len(names) > 1:
+        raise ValueError(f"The model has the sites {names}. Choose one with site=.")
+    return site or names[0]
+
+
+def of_variable(array: Any, site: str, series: Any) -> list[Curve]:
+    """A variable from `to_arviz`."""
+    panel = [dim for dim in array.dims if dim.startswith(f"{site}_series")]
+    index = _pick(array[panel[0]].values if len(panel) == 1 else None, tuple(array.sizes[dim] for dim in panel), series)
+    array = array.isel(dict(zip(panel, index, strict=True)))
+    array = (
+        array.quantile(LEVELS, ("chain", "draw"), skipna=False).assign_coords({f"{site}_time": array[f"{site}_time"]})
+        if "draw" in array.dims
+        else array
+    )
+    times = array[f"{site}_time"].values
+    for dim in (f"{site}_state", f"{site}_sensor"):
+        if dim in array.coords:
+            array = array if dim in array.dims else array.expand_dims(dim, -1)
+            return [Curve(str(name), times, array.sel({dim: name}).values) for name in array[dim].values]
+    return [Curve(array.name.removeprefix(f"{site}_"), times, array.values)]

@@ -1,0 +1,64 @@
+"""Score a forecast against what then happened."""
+
+from typing import Any
+
+import numpy as np
+
+from dynx.effects.estimates import Estimates
+from dynx.effects.tables import read_record
+
+
+def _outcomes(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    outcomes = np.asarray(read_record("obs", None, values).values)
+    if outcomes.shape != shape and (*outcomes.shape, 1) != shape:
+        raise ValueError(
+            f"The outcomes have shape {outcomes.shape} but the forecast has {shape}. Give one for each time and sensor."
+        )
+    return outcomes.reshape(shape)
+
+
+def crps(forecast: Any, outcomes: Any) -> np.ndarray:
+    """The continuous ranked probability score of each outcome, in its units; lower is better.
+
+    `forecast` is an array of draws, `(n, T, m)`, or `result.predicted_observations`, taken as Gaussian.
+
+    Example:
+        >>> dsx.crps(np.array([[0.0], [2.0]]), [3.0]).tolist()
+        [1.5]
+    """
+    if isinstance(forecast, Estimates):
+        import scipy.stats
+
+        error, std = (
+            _outcomes(outcomes, forecast.mean.shape) - np.asarray(forecast.mean),
+            np.asarray(forecast.std, float),
+        )
+        z, normal = error / np.maximum(std, 1e-150), scipy.stats.norm
+        return error * (2 * normal.cdf(z) - 1) + std * (2 * normal.pdf(z) - np.pi**-0.5)
+    draws = np.sort(np.asarray(forecast, float), axis=0)
+    weights = (2 * np.arange(len(draws)) + 1 - len(draws)) / len(draws) ** 2
+    return abs(draws - _outcomes(outcomes, draws.shape[1:])).mean(0) - np.tensordot(weights, draws, 1)
+
+
+def log_score(forecast: Estimates, outcomes: Any) -> np.ndarray:
+    """The log density of each time's outcomes under a Gaussian forecast, `(T,)`; higher is better.
+
+    Missing entries are left out. For data that are not Gaussian, use `result.step_log_likelihood`.
+
+    Example:
+        >>> with dsx.Filter():
+        ...     result = dsx.condition(dsx.LTI_discrete(0, 0.5, 1, 0.5), obs_times=[0, 1], obs_values=[1, 2], predict_times=[2])
+        >>> dsx.log_score(result.predicted_observations, [0.0]).round(3).tolist()
+        [-0.919]
+    """
+    if not isinstance(forecast, Estimates):
+        raise TypeError(
+            "log_score takes a forecast with a density, such as result.predicted_observations. For draws, use crps."
+        )
+    error = _outcomes(outcomes, forecast.mean.shape) - np.asarray(forecast.mean)
+    seen, error = ~np.isnan(error), np.nan_to_num(error)
+    cov = np.where(
+        seen[..., None] & seen[..., None, :], np.asarray(forecast.cov, float), np.eye(error.shape[-1]) / (2 * np.pi)
+    )
+    distance = (error * np.linalg.solve(cov, error[..., None])[..., 0]).sum(-1)
+    return np.where(seen.any(-1), -(distance + np.linalg.slogdet(2 * np.pi * cov)[1]) / 2, np.nan)

@@ -14,7 +14,7 @@ import dynx as dsx
 
 # Set in the environment, so that the examples' processes get them too. Tests are bound by compiling.
 SETTINGS = {
-    "jax_compilation_cache_dir": str(Path(__file__).parent / ".cache" / "jax"),
+    "jax_compilation_cache_dir": str(Path.home() / ".cache" / "dynx-tests"),
     "jax_persistent_cache_min_compile_time_secs": 0.2,
 }
 for name, value in SETTINGS.items():

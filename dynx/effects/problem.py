@@ -91,9 +91,8 @@ class Problem(Node):
         shape, count = self.batch_shape, math.prod(self.batch_shape)
         varies = [math.prod(leaf.shape[: len(shape)]) > 1 for leaf in jax.tree.leaves(self.own)]
         varying, _ = partition(self.own, varies)
-        _, rebuild = partition(
-            jax.tree.map(lambda leaf: leaf[(0,) * len(shape)], self.own) if shape else self.own, varies
-        )
+        shared, rebuild_shared = partition(self.own, [not flag for flag in varies])
+        rebuild = partition(rebuild_shared([leaf[(0,) * len(shape)] if shape else leaf for leaf in shared]), varies)[1]
 
         def one(leaves: list[Array]) -> Any:
             return function(self.replace(own=rebuild(leaves), batch_shape=()))
@@ -107,10 +106,16 @@ class Problem(Node):
 
 
 def _map(function: Callable[[Any], Any], rows: list[Array]) -> Any:
-    """A CPU core is fastest on one series at a time; an accelerator, on all at once."""
+    """A CPU core is fastest on one series at a time, and an accelerator on all at once. Sharded data go by device."""
+    count, mesh = len(rows[0]), max((jax.typeof(x).sharding.mesh for x in rows), key=lambda mesh: mesh.size)
+    if mesh.size <= 1 or count % mesh.size:
+        return lax.map(function, rows) if jax.default_backend() == "cpu" else jax.vmap(function)(rows)
+    if mesh.explicit_axes:
+        rows = jax.reshard(rows, jax.NamedSharding(mesh, jax.P(mesh.explicit_axes)))
     if jax.default_backend() != "cpu":
         return jax.vmap(function)(rows)
-    return lax.map(function, rows)
+    by_device = jax.vmap(lambda rows: lax.map(function, rows))([x.reshape(mesh.size, -1, *x.shape[1:]) for x in rows])
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), by_device)
 
 
 @dataclass(frozen=True)

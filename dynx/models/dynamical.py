@@ -146,4 +146,4 @@ def batched(build: Callable[..., DynamicalModel], **params: Any) -> BatchedModel
         raise TypeError(
             "batched takes a function that builds one series' model: dsx.batched(lambda rate: ..., rate=rates)."
         )
-    return BatchedModel(build, {name: v if hasattr(v, "aval") else np.asarray(v) for name, v in params.items()})
+    return BatchedModel(build, {name: v if hasattr(v, "aval") else np.array(v) for name, v in params.items()})

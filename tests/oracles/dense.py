@@ -25,7 +25,7 @@ def exact(array):
     return np.vectorize(lambda x: x if isinstance(x, mpmath.mpf) else mpmath.mpf(float(x)), otypes=[object])(array)
 
 
-def dense(m0, P0, moves, sensors, y, precise=False):
+def dense(m0, P0, moves, sensors, y, precise=False, data_only=False):
     """`moves[k]` is (A, b, Q) from row k to k + 1; `sensors[k]` is (H, d, R). A single tuple stands for all."""
     convert = exact if precise else lambda a: np.asarray(a, float)
     y = np.asarray(y, float).reshape(len(y), -1)
@@ -48,6 +48,8 @@ def dense(m0, P0, moves, sensors, y, precise=False):
         cov[:, new] = cov[new].T
         cov[new, new] = A @ cov[old, old] @ A.T + Q
 
+    if data_only:
+        mean, cov, d = mean[T * d :], cov[T * d :, T * d :], 0
     log, total, prior = mpmath.log if precise else np.log, 0.0, np.diag(cov).copy()
     for i in T * d + np.flatnonzero(~np.isnan(y)):
         variance, error = cov[i, i], convert(y.flat[i - T * d])[()] - mean[i]

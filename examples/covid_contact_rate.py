@@ -1,0 +1,108 @@
+"""The contact rate of COVID-19 in Germany, from an SIRD model, by NUTS and by SVI.
+
+    python examples/covid_contact_rate.py [CSV]
+
+The CSV has the columns date, confirmed, recovered and deaths, as cumulative counts.
+Data: Johns Hopkins University CSSE (Dong, Du and Gardner 2020), CC BY 4.0.
+
+As in Schmidt, Krämer and Hennig (2021), people recover at 0.06 and die at 0.002 a day, reported cases
+are all cases, and the contact rate is the sigmoid of a Matérn process. The three counts are log-normal
+about the states. A fixed death rate fits poorly, which the deaths' noise level takes up.
+"""
+
+import argparse
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, init_to_median
+from numpyro.infer.autoguide import AutoMultivariateNormal
+
+import dynx as dsx
+
+URL = "https://raw.githubusercontent.com/datasets/covid-19/main/data/countries-aggregated.csv"
+POPULATION, RECOVERY, DEATH = 83_783_945, 0.06, 0.002
+COUNTS = ["confirmed", "recovered", "deaths"]
+
+
+def read_log_counts(source):
+    table = pd.read_csv(source).rename(columns=lambda name: name.strip().lower()).dropna(how="all")
+    if absent := [name for name in ["date", *COUNTS] if name not in table]:
+        raise ValueError(f"it lacks the columns {absent}. It needs commas, and the header on its first line")
+    table = table[table["country"] == "Germany"] if "country" in table else table
+    dates = pd.to_datetime(table["date"].astype(str).str.strip(), format="ISO8601", errors="coerce")
+    counts = table[COUNTS].apply(pd.to_numeric, errors="coerce")
+    if (unread := pd.concat([dates.isna(), table[COUNTS].notna() & ~(counts % 1 == 0)], axis=1).stack()).any():
+        row, column = unread.idxmax()
+        raise ValueError(
+            f"line {row + 2} has the {column} {table.loc[row, column]!r}. Write dates as 2020-03-26, counts as 1234"
+        )
+    counts = counts.set_index(dates).sort_index().loc["2020-03-26":"2021-07-31"]
+    counts = counts.assign(confirmed=counts.eval("confirmed - recovered - deaths")).rename(
+        columns={"confirmed": "infected"}
+    )
+    return np.log(counts[counts > 0]).add_prefix("log ")
+
+
+def drift(x, u, t, contact_rate):
+    infected, recovered, dead = jnp.exp(x)
+    susceptible_share = 1 - (infected + recovered + dead) / POPULATION
+    return jnp.array(
+        [contact_rate * susceptible_share - RECOVERY - DEATH, RECOVERY * infected / recovered, DEATH * infected / dead]
+    )
+
+
+@dsx.ODEFilter(order=3)
+def model(log_counts):
+    lengthscale = numpyro.sample("lengthscale", dist.LogNormal(np.log(50), 0.7))
+    scale = numpyro.sample("scale", dist.LogNormal(0.0, 0.5))
+    noise = numpyro.sample("noise", dist.LogNormal(np.log(0.1), 1.0).expand([3]).to_event())
+    rate = dsx.Matern(1.5, lengthscale, scale, mean=np.log(0.1 / 0.9), link=jax.nn.sigmoid)
+    dynamics = dsx.DynamicalModel(
+        initial_condition=dist.Normal(log_counts.bfill().iloc[0].to_numpy(), 0.1),
+        state_evolution=dsx.ContinuousTimeStateEvolution(drift, latent_forces={"contact_rate": rate}),
+        observation_model=lambda x, u, t: dist.Normal(x, noise),
+    )
+    dsx.sample("covid", dynamics, obs_values=log_counts)
+
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("csv", nargs="?", default=URL)
+parser.add_argument("--quick", action="store_true", help="few draws, to check that it runs")
+parser.add_argument("--show-data", action="store_true", help="print the data as they were read, and stop")
+options = parser.parse_args()
+try:
+    log_counts = read_log_counts(options.csv)
+except (OSError, ValueError) as error:
+    parser.exit(1, f"Cannot read {options.csv}: {error}.\n")
+if options.show_data:
+    parser.exit(0, print(log_counts.to_csv()))
+
+draws, keys = 20 if options.quick else 300, jax.random.split(jax.random.key(0), 3)
+guide = AutoMultivariateNormal(model, init_loc_fn=init_to_median)
+fitted = SVI(model, guide, numpyro.optim.Adam(lambda i: 0.1 / (1 + i / 50)), Trace_ELBO()).run(
+    keys[0], 5 * draws, log_counts
+)
+start = numpyro.infer.init_to_value(values=guide.median(fitted.params))
+kernel = NUTS(model, init_strategy=start, dense_mass=True, inverse_mass_matrix=0.01 * jnp.eye(5), step_size=0.5)
+mcmc = MCMC(
+    kernel, num_warmup=draws // 2, num_samples=draws, num_chains=1 if options.quick else 2, chain_method="sequential"
+)
+mcmc.run(keys[1], log_counts)
+
+by_svi = guide.sample_posterior(keys[2], fitted.params, sample_shape=(draws,))
+fits = {"NUTS": dsx.to_arviz(mcmc, model, log_counts), "SVI": dsx.to_arviz(by_svi, model, log_counts)}
+figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(9, 6), layout="constrained")
+dsx.plot.forecast(fits["NUTS"], ax=top, names="log infected").set(title="COVID-19 in Germany")
+monthly = {}
+for name, idata in fits.items():
+    print(name, az.summary(idata, kind="all" if name == "NUTS" else "stats"), sep="\n")
+    dsx.plot.forces(idata, ax=bottom, label=name).set(ylabel="contact rate, per day")
+    monthly[name] = idata["states"]["covid_contact_rate"].mean(["chain", "draw"]).to_pandas().resample("MS").mean()
+print("Contact rate by month", pd.DataFrame(monthly).round(3), sep="\n")
+figure.savefig("covid_contact_rate.png")

@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+
+import dynx as dsx
+from dynx.gaussian.factors import checked_factor, psd_factor, triangularize
+from dynx.gaussian.linear_sde import invariant_step, linear_step
+from tests.helpers import KEY, close
+from tests.oracles.dense import discretize
+
+
+@pytest.mark.parametrize("size", [4, 14, 40])
+def test_factors_of_singular_and_badly_scaled_matrices(size):
+    rng, factorize = np.random.default_rng(size), jax.jit(triangularize)
+    for rank in (0, 1, size // 2, size):
+        units = 10.0 ** rng.integers(-8, 9, size)
+        rows = rng.normal(size=(size, rank)) @ rng.normal(size=(rank, size + 3))
+        lower = factorize(units[:, None] * rows)
+        assert (np.triu(lower, 1) == 0).all()
+        for factor in (lower, psd_factor(np.outer(units, units) * (rows @ rows.T))):
+            close((factor / units[:, None]) @ (factor / units[:, None]).T, rows @ rows.T, 1e-11)
+
+
+@pytest.mark.parametrize("cov", [[[1, 0], [0, -1e-9]], [[1, 2], [2, 1]], [[1, 0], [0.5, 1]], [[0, 1], [1, 1]]])
+def test_what_is_not_a_covariance_has_no_factor(cov):
+    assert np.isnan(checked_factor(np.array(cov, float))).all()
+
+
+@pytest.mark.parametrize("F", [[[-0.3, 2], [-1, -0.1]], [[0, 1], [0, 0]], [[-1e3, 1e5], [0, -0.01]], [[0, 0], [0, 0]]])
+def test_linear_steps_match_van_loan(F):
+    F, W = np.array(F, float), np.diag([0.0, 2.0])
+    for dt in (1e-6, 0.3, 7.0, 120.0):
+        A, b, Q = discretize(F, W, dt, np.ones(2))
+        for step in (linear_step(F * dt, np.eye(2) * dt, W * dt), invariant_step(F, W, dt)):
+            close(step.slope, A, 1e-7)
+            close(step.shift.sum(1), b, 1e-7)
+            np.testing.assert_allclose(step.cov, Q, rtol=1e-6, atol=1e-9 * np.sqrt(Q[0, 0] * Q[1, 1]))
+
+
+def test_a_singular_normal_has_scipys_density_on_its_subspace():
+    law = dsx.FactoredNormal(jnp.array([1.0, 2.0]), factor=2 * jnp.eye(2, 1))
+    close(law.log_prob(jnp.array([0.0, 2.0])), scipy.stats.norm.logpdf(0, 1, 2))
+    assert law.log_prob(jnp.array([0.0, 2.1])) == -np.inf
+    close(law.sample(KEY, (20_000,)).std(0), [2, 0], 0.02)

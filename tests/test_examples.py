@@ -1,0 +1,58 @@
+"""Each example runs at a small size and saves its picture."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+FILES = {"covid_contact_rate": "covid_germany.csv", "lynx_hare": "lynx_hare.csv"}
+
+
+def row(output, label):
+    return [float(number) for number in re.search(rf"^{label}\s+(.*)", output, re.M)[1].split()]
+
+
+def check_covid(output):
+    rate = {
+        month: row(output, f"{month}-01")
+        for month in ("2020-05", "2020-10", "2020-11", "2021-02", "2021-03", "2021-06")
+    }
+    for method in range(2):
+        may, october, november, february, march, june = (values[method] for values in rate.values())
+        assert max(may, february, june) < 0.062 < min(october, november, march)
+
+
+def check_theophylline(output):
+    for name, published in {
+        "log_ke": -2.455,
+        "log_ka": 0.466,
+        "sd_ka": 0.644,
+        "log_cl": -3.227,
+        "sd_cl": 0.167,
+        "noise": 0.709,
+    }.items():
+        mean, sd = row(output, name)[:2]
+        assert abs(mean - published) < sd
+
+
+def check_co2(output):
+    ours, theirs = map(float, re.search(r"Log-likelihood (\S+); statsmodels (\S+)", output).groups())
+    assert ours == pytest.approx(theirs, abs=0.01)
+
+
+CHECKS = {"covid_contact_rate": check_covid, "theophylline": check_theophylline, "co2": check_co2}
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
+def test_example(script, tmp_path, data_file):
+    arguments = [data_file(FILES[script.stem])] if script.stem in FILES else []
+    done = subprocess.run(
+        [sys.executable, script, *arguments, "--quick"], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert (tmp_path / f"{script.stem}.png").stat().st_size > 10_000
+    if script.stem in CHECKS:
+        CHECKS[script.stem](done.stdout)

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from dynx.tracing.degree import AFFINE, CONSTANT, NONLINEAR
+from dynx.tracing.loops import adaptive_loop, prefix_scan, scan
+from dynx.tracing.native import native
+from dynx.tracing.staging import stage
+from dynx.tracing.taylor import push_series
+from tests.helpers import close
+
+RNG = np.random.default_rng(0)
+A = RNG.normal(size=(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "degree"),
+    [
+        (lambda x: A @ x / 2 + 1, AFFINE),
+        (lambda x: x.at[0].set(x[1] - x.sum()), AFFINE),
+        (lambda x: jnp.linalg.solve(A, x), AFFINE),
+        (lambda x: jnp.where(A[0] > 0, x, 0.0), AFFINE),
+        (lambda x: jnp.sin(A[0]), CONSTANT),
+        (lambda x: x * x[0], NONLINEAR),
+        (lambda x: 1 / x, NONLINEAR),
+        (jnp.floor, NONLINEAR),
+        (lambda x: jnp.where(x > 0, 1.0, 0.0), NONLINEAR),
+        (lambda x: x.astype(int) * 1.0, NONLINEAR),
+    ],
+)
+def test_degree(function, degree):
+    assert stage(function, jnp.ones(3)).degree(0) == degree
+
+
+def test_closures_over_other_numbers_share_a_structure_but_not_a_value():
+    first, second = (stage(lambda x, a=a: jax.nn.softplus(a * x), 1.0) for a in (2.0, 3.0))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    close([first(1.0), second(1.0)], np.logaddexp(0, [2, 3]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.exp(x) * jnp.sin(x[0]) / (2 + x[1] ** 2),
+        lambda x: jax.nn.softplus(x) + jnp.tan(x) + jnp.tanh(A @ x) + jnp.sqrt(x) ** 2.5,
+        lambda x: jnp.interp(x, jnp.arange(3.0), A[0]).at[0].set(x @ x) + jnp.maximum(x, 0.3),
+        lambda x: lax.cond(x[0] > 0, jnp.log, jnp.cos, x) + jnp.linalg.solve(A + jnp.diag(x), x),
+    ],
+)
+def test_power_series_match_nested_derivatives(function):
+    series = np.vstack([[0.2, 0.5, 0.9], RNG.normal(size=(3, 3))])
+
+    def by_nesting(series):
+        derivative, rows = lambda t: function(sum(row * t**k for k, row in enumerate(series))), []
+        for k in range(1, len(series) + 1):
+            rows.append(derivative(0.0))
+            derivative = lambda t, f=derivative, k=k: jax.jvp(f, (t,), (1.0,))[1] / k  # noqa: E731
+        return jnp.stack(rows)
+
+    close(jax.jit(lambda series: push_series(function, series))(series), jax.jit(by_nesting)(series))
+
+
+def test_the_series_program_grows_slowly_with_the_order():
+    def size(order):
+        return len(
+            jax.make_jaxpr(lambda x: push_series(lambda x: jax.nn.softplus(x) * x, x))(jnp.ones((order, 2))).eqns
+        )
+
+    assert size(12) < 12 * size(6)
+
+
+def test_native_rewrites_keep_the_values():
+    spd, rows = A @ A.T + np.eye(3), RNG.normal(size=(1003, 3, 3))
+
+    def function(a, big, rows):
+        solves = [
+            lax.linalg.triangular_solve(a, a + 1, left_side=side, lower=lower, transpose_a=flip)
+            for side in (True, False)
+            for lower in (True, False)
+            for flip in (True, False)
+        ]
+        scans = [lax.scan(lambda c, x: (jnp.tanh(c @ x), c), a, rows, reverse=back) for back in (True, False)]
+        return (
+            solves,
+            scans,
+            jnp.linalg.cholesky(a),
+            big @ big.T,
+            jnp.einsum("tij,tkj->tki", rows, rows),
+            rows[:, 0] @ a,
+        )
+
+    args = spd, RNG.normal(size=(19, 23)), rows / 3
+    for actual, expected in zip(
+        *(jax.tree.leaves(jax.jit(f)(*args)) for f in (lambda *a: native(function, *a), function)), strict=True
+    ):
+        close(actual, expected, 1e-11)
+
+
+@pytest.mark.parametrize("count", [0, 5, 300])
+def test_adaptive_loop_differentiates_beyond_its_tape(count):
+    def power(a):
+        return adaptive_loop(lambda i: i < count, lambda i, x: (i + 1, 1.0), lambda x, c: x * a * c, 0, 2 * a)[1]
+
+    close(jax.jit(jax.grad(power))(1.01), 2 * (count + 1) * 1.01**count)
+
+
+def test_a_checkpointed_scan_has_the_plain_gradient():
+    rows = RNG.normal(size=1031)
+
+    def total(a, loop):
+        return loop(lambda c, x: (jnp.tanh(a * c + x), c.sum()), jnp.linspace(0, 1, 9000), rows)[1].sum()
+
+    assert "remat" in str(jax.make_jaxpr(lambda a: total(a, scan))(0.5)).replace("checkpoint", "remat")
+    close(*(jax.jit(jax.grad(lambda a, loop=loop: total(a, loop)))(0.5) for loop in (scan, lax.scan)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_prefix_scan(reverse):
+    rows = RNG.normal(size=(11, 2, 2))
+    close(prefix_scan(jnp.matmul, rows, reverse=reverse), lax.associative_scan(jnp.matmul, rows, reverse=reverse))

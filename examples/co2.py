@@ -27,7 +27,8 @@ print(estimate.to_frame())
 result = numpyro.handlers.substitute(model, estimate.params)(held_out.index)
 forecast = result.predicted_observations
 print(
-    f"Held out: CRPS {dsx.crps(forecast, held_out).mean():.3f} ppm, log score {dsx.log_score(forecast, held_out).mean():.3f}"
+    f"Held out: CRPS {dsx.crps(forecast, held_out).mean():.3f} ppm, log score "
+    f"{dsx.log_score(forecast, held_out).mean():.3f}"
 )
 
 same = sm.tsa.UnobservedComponents(
@@ -35,7 +36,8 @@ same = sm.tsa.UnobservedComponents(
 )
 same.ssm.tolerance_diffuse = 0
 print(
-    f"Log-likelihood {estimate.log_likelihood:.4f}; statsmodels {same.loglikeobs(estimate.params['scales'] ** 2).sum():.4f}"
+    f"Log-likelihood {estimate.log_likelihood:.4f}; "
+    f"statsmodels {same.loglikeobs(estimate.params['scales'] ** 2).sum():.4f}"
 )
 
 figure = plt.figure(figsize=(10, 8), layout="constrained")

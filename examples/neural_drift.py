@@ -49,7 +49,8 @@ learned = guide.median(svi.run(jax.random.key(1), STEPS, truth.observations[0]).
 states = truth.states[0]
 true_force, learned_force = van_der_pol(states.T), network(learned, states)
 print(
-    f"Noise {learned['kicks']:.2f} (truly 0.3); force error {jnp.std(learned_force - true_force):.2f} of {jnp.std(true_force):.2f}"
+    f"Noise {learned['kicks']:.2f} (truly 0.3); "
+    f"force error {jnp.std(learned_force - true_force):.2f} of {jnp.std(true_force):.2f}"
 )
 
 ax = plt.subplots(figsize=(9, 4), layout="constrained")[1]

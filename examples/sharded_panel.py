@@ -5,14 +5,12 @@ the array with `jax.make_array_from_process_local_data`.
 """
 
 import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+import dynx as dsx
 
 jax.config.update("jax_num_cpu_devices", 4)
-
-import matplotlib.pyplot as plt  # noqa: E402
-import numpy as np  # noqa: E402
-
-import dynx as dsx  # noqa: E402
-
 SERIES, TIMES = 400, np.arange(100)
 
 
@@ -39,7 +37,8 @@ with jax.set_mesh(mesh):
     for _ in range(60):
         slopes = climb(slopes, values)
 print(
-    f"{SERIES} series on {len(slopes.sharding.device_set)} devices; error of the slopes {np.std(np.asarray(slopes) - truth):.3f}"
+    f"{SERIES} series on {len(slopes.sharding.device_set)} devices; "
+    f"error of the slopes {np.std(np.asarray(slopes) - truth):.3f}"
 )
 
 ax = plt.subplots(figsize=(5, 4), layout="constrained")[1]

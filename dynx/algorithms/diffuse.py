@@ -13,7 +13,7 @@ from jax import Array, lax
 from dynx.algorithms.gaussian_chain import GaussianChain, shared_cov
 from dynx.algorithms.kalman import GaussianFilter
 from dynx.algorithms.posterior import Mixture
-from dynx.algorithms.series import Series, Step
+from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
 from dynx.gaussian.algebra import Gaussian, gain, marginalize
 from dynx.gaussian.factors import compress, diagonal, invert, safe_sqrt
@@ -106,10 +106,13 @@ class DiffuseFilter(GaussianFilter):
 
     def last_state(self, system: System, series: Series) -> Gaussian:
         _, after, rows, _ = self._sweep(system, series)
-        return _widened(*take(after, -1), self._evidence(rows)).squared()
+        law, response = take(after, -1)
+        return _widened(law, response, self._evidence(rows)).squared()
 
     def smooth(self, system: System, series: Series) -> GaussianChain:
-        start = self.init(system, series.at(0))
+        start, (_, (filtered, _), rows, _) = self.init(system, series.at(0)), self._sweep(system, series)
+        # With the points of linearization fixed, no solver is differentiated in δ.
+        series = series.with_rows(centre_before=previous_row(filtered.mean))
 
         def means_and_chain(shift: Array) -> tuple[Array, GaussianChain]:
             shifted = start._replace(mean=start.mean + jnp.pad(shift, (0, system.size - system.diffuse)))
@@ -117,7 +120,7 @@ class DiffuseFilter(GaussianFilter):
             return result.means(), result
 
         response, result = jax.jacfwd(means_and_chain, has_aux=True)(jnp.zeros(system.diffuse))
-        shift, shared = _integrate_out(response, self._evidence(self._sweep(system, series)[2]))
+        shift, shared = _integrate_out(response, self._evidence(rows))
         return GaussianChain(result.links._replace(mean=result.links.mean + shift), shared)
 
     def most_probable_path(self, system: System, series: Series) -> Array:

@@ -63,11 +63,11 @@ class DiscreteChain(NamedTuple):
     def viterbi(self) -> Array:
         """The most probable path, `(rows,)`."""
 
-        def back(score: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+        def back(score: Array, kernel: Array) -> Any:
             options = score[:, None] + jnp.log(kernel)
             return options.max(0) - options.max(), (options.argmax(0), score)
 
-        _, (successors, scores) = lax.scan(back, jnp.log(self.last), self.backward, reverse=True)
+        successors, scores = lax.scan(back, jnp.log(self.last), self.backward, reverse=True)[1]
         first = scores[0].argmax()
         return jnp.append(first, lax.scan(lambda value, table: (table[value],) * 2, first, successors[1:])[1])
 

@@ -63,7 +63,8 @@ class EnKFConfig(FilterConfig):
         refuse_special_states(self, system)
         if not system.observation.is_gaussian or system.observation.hides_state_in_spread:
             raise ValueError(
-                "EnKFConfig needs Gaussian observations whose mean depends on the state. Use QuadratureConfig() or PFConfig()."
+                "EnKFConfig needs Gaussian observations whose mean depends on the state. "
+                "Use QuadratureConfig() or PFConfig()."
             )
         if np.ndim(self.localization):
             as_matrix("localization", self.localization, system.state_dim, system.state_dim)
@@ -82,7 +83,7 @@ class EnKFConfig(FilterConfig):
         if not taper.ndim:
             apart = abs(np.arange(size) - np.arange(size)[:, None])
             # The chord, not the arc, keeps the taper a correlation on small rings.
-            taper = gaspari_cohn(size / np.pi * np.sin(np.pi * apart / size) / taper)
+            taper = gaspari_cohn(size / np.pi * jnp.sin(np.pi * apart / size) / taper)
         return jnp.pad(taper, (0, system.size - size), constant_values=1.0)
 
     def init(self, system: System, step: Step) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from dynx.algorithms.kernels import Transition
 from dynx.algorithms.series import Inputs
@@ -91,17 +91,11 @@ class Flow(Transition):
         raise NotImplementedError
 
     def linearize(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> Conditional:
-        # A linear flow is the same about any point, so nothing need be differentiated through that.
-        centre = lax.stop_gradient(belief.mean) if self.is_linear else belief.mean
-        start, slope = belief._replace(mean=centre), None
-        if consistent := self.field.consistent:
-            slope, moved = Taylor()(lambda y: Gaussian.point(consistent(y, inputs.u, inputs.t)), start)
-            start = start._replace(mean=moved.mean)
-        if self.is_linear:
-            rule, start = Taylor(), start._replace(cov=lax.stop_gradient(start.cov))
-        result = self.solve(rule, start, inputs)
-        result = result if slope is None else result._replace(slope=result.slope @ slope)
-        return result.shifted(belief.mean - centre) if self.is_linear else result
+        if not (consistent := self.field.consistent):
+            return self.solve(rule, belief, inputs)
+        slope, moved = Taylor()(lambda y: Gaussian.point(consistent(y, inputs.u, inputs.t)), belief)
+        result = self.solve(rule, belief._replace(mean=moved.mean), inputs)
+        return result._replace(slope=result.slope @ slope)
 
     def allows(self, start: Callable[[], Array], inputs: Inputs) -> Array:
         consistent = self.field.consistent

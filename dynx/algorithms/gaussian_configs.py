@@ -77,7 +77,8 @@ class EKFConfig(ApproximateFilter):
 def _refuse_blind_linearization(config: FilterConfig, observation: Kernel) -> None:
     if observation.hides_state_in_spread:
         raise ValueError(
-            f"{type(config).__name__} cannot learn from these data: the observation's mean does not depend on the state. "
+            f"{type(config).__name__} cannot learn from these data: "
+            "the observation's mean does not depend on the state. "
             "Use QuadratureConfig() or PFConfig()."
         )
 

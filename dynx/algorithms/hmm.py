@@ -16,7 +16,7 @@ from dynx.algorithms.discrete_chain import (
 )
 from dynx.algorithms.initial import category_probs, transition_matrix
 from dynx.algorithms.posterior import Mixture
-from dynx.algorithms.protocol import FilterConfig, refuse_special_states
+from dynx.algorithms.protocol import FilterConfig, only_derivative, refuse_special_states
 from dynx.algorithms.series import Series, Step
 from dynx.algorithms.system import System
 from dynx.tracing.loops import prefix_scan, take
@@ -94,7 +94,7 @@ class HMMConfig(FilterConfig):
 
         likelihoods = jnp.exp(emissions - jnp.where(top == -jnp.inf, 0.0, top)[:, None])
         totals, least = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
-        quick = jnp.where(series.rows.seen.any(1), jnp.log(totals) + top, 0.0)
+        quick = jnp.where(series.rows.seen.any(1), jnp.log(totals) + top, only_derivative(jnp.log(totals)))
         return lax.cond(least.min() > _SAFE_PROBABILITY, lambda: quick, jax.checkpoint(lambda: in_logs(system, series)))
 
     def smooth(self, system: System, series: Series) -> DiscreteChain:

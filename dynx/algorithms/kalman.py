@@ -76,7 +76,7 @@ class GaussianFilter(FilterConfig):
         elif step.centre is None:
             return quadrature.update(system.observation, system.size, state, step, self.quadrature_nodes)
         else:
-            sensors, y = quadrature.newton_observation(system.observation, state.mean[: system.size], step)
+            sensors, y = quadrature.newton_observation(system.observation, state.mean[: system.size], step.centre, step)
         slope = jnp.pad(sensors.slope, [(0, 0), (0, len(state.mean) - system.size)])
         return condition(state, sensors._replace(slope=slope), y)
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from dynx.algorithms.discrete_chain import log_normalize
 from dynx.algorithms.kernels import Kernel
 from dynx.algorithms.posterior import Mixture, Paths
-from dynx.algorithms.protocol import FilterConfig
+from dynx.algorithms.protocol import FilterConfig, only_derivative
 from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
 from dynx.gaussian.algebra import Gaussian, gain, standard_normal
@@ -45,17 +45,12 @@ def systematic_resample(key: Array, log_weights: Array) -> Array:
     ).astype(jnp.int32)
 
 
-def _only_derivative(value: Array) -> Array:
-    value = jnp.where(jnp.isfinite(value), value, 0.0)
-    return value - lax.stop_gradient(value)
-
-
 def _scored_draw(law: dist.Distribution, key: Array) -> tuple[Array, Array]:
     x = draw(law, key)
     if isinstance(law, FactoredNormal) or law.has_rsample or not _has_density(law):
         return x, jnp.zeros(())
     x = lax.stop_gradient(x)
-    return x, _only_derivative(log_prob_terms(law, x, jnp.ones(x.shape, bool)).sum())
+    return x, only_derivative(log_prob_terms(law, x, jnp.ones(x.shape, bool)).sum())
 
 
 def _has_density(law: dist.Distribution) -> bool:
@@ -109,7 +104,7 @@ class PFConfig(FilterConfig):
             ancestors = systematic_resample(self._keys(step, 1)[0], frozen)
             return (
                 state.particles[:, ancestors],
-                _only_derivative(state.log_weights[ancestors]) - jnp.log(count),
+                only_derivative(state.log_weights[ancestors]) - jnp.log(count),
                 ancestors,
             )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from dynx.algorithms.posterior import Mixture, Posterior
 from dynx.algorithms.series import Series, Step
@@ -67,7 +67,8 @@ class FilterConfig(Node):
         """The state after one row, and `keep(predicted, updated, log density)`."""
         predicted = self.advance(system, state, step)
         updated, log_density = self.update(system, predicted, step)
-        return updated, keep(predicted, updated, jnp.where(step.seen.any(), log_density, 0.0))
+        # With no data the term is zero, but renormalizing the weights there is part of the gradient.
+        return updated, keep(predicted, updated, jnp.where(step.seen.any(), log_density, only_derivative(log_density)))
 
     def run(self, system: System, series: Series, keep: Callable[[Any, Any, Array], Any]) -> tuple[Any, Any]:
         """The last state, and what `keep` kept of each row."""
@@ -92,6 +93,12 @@ class FilterConfig(Node):
         return self.run(system, series, lambda *_: None)[0]
 
 
+def only_derivative(value: Array) -> Array:
+    """Zero, with the derivative of `value`."""
+    value = jnp.where(jnp.isfinite(value), value, 0.0)
+    return value - lax.stop_gradient(value)
+
+
 def refuse_special_states(
     config: FilterConfig, system: System, *, categorical: bool = False, diffuse: bool = False
 ) -> None:
@@ -103,5 +110,6 @@ def refuse_special_states(
         raise ValueError(f"{name} cannot serve a categorical state. Use HMMConfig().")
     if system.diffuse and not (diffuse and system.is_linear):
         raise ValueError(
-            f"{name} cannot serve this model with a Diffuse start. Use KFConfig() if it is linear and Gaussian, else a wide Normal start."
+            f"{name} cannot serve this model with a Diffuse start. "
+            "Use KFConfig() if it is linear and Gaussian, else a wide Normal start."
         )

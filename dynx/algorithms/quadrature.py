@@ -161,17 +161,17 @@ def _adapt(log_likelihood: Callable[[Array], Array], size: int, count: int) -> t
     return lax.while_loop(lambda carry: carry[2] < _MOST_ADAPTATIONS, refine, start)[3:]
 
 
-def newton_observation(kernel: Kernel, mean: Array, step: Step) -> tuple[Conditional, Array]:
-    """A Gaussian observation, about `mean`, with the data's gradient and curvature at `step.centre`."""
+def newton_observation(kernel: Kernel, mean: Array, centre: Array, step: Step) -> tuple[Conditional, Array]:
+    """A Gaussian observation, about `mean`, with the data's gradient and curvature at `centre`."""
 
     def log_likelihood(x: Array) -> Array:
         return kernel.log_prob(step.y, x, step.here, step.seen)
 
-    gradient = jax.grad(log_likelihood)(step.centre)
+    gradient = jax.grad(log_likelihood)(centre)
     # The outer product keeps the gradient within the curvature's range; it does not move the mode.
-    curvature, axes = jnp.linalg.eigh(-jax.hessian(log_likelihood)(step.centre))
+    curvature, axes = jnp.linalg.eigh(-jax.hessian(log_likelihood)(centre))
     rows = jnp.vstack([jnp.sqrt(abs(curvature))[:, None] * axes.T, 0.1 * gradient])
-    noise = Gaussian.from_factor(rows @ (mean - step.centre), jnp.eye(len(rows)))
+    noise = Gaussian.from_factor(rows @ (mean - centre), jnp.eye(len(rows)))
     return Conditional(rows, noise), jnp.linalg.pinv(rows.T) @ gradient
 
 
@@ -184,8 +184,8 @@ def observation_moments(kernel: Kernel, mean: Array, cov: Array | None, inputs: 
         return noise.mean, slope @ cov @ slope.T + noise.cov
     if (size := joint_directions(kernel, len(mean))) <= 3:
         loading, _ = _split(Gaussian(mean, cov, psd_factor(cov)), _directions(kernel, len(mean), mean, inputs))
-        weights, unit = hermite_grid(size, min(_NODES[size], 20))
-        weights, points = jnp.asarray(weights), mean + unit @ loading.T
+        weights, unit = map(jnp.asarray, hermite_grid(size, min(_NODES[size], 20)))
+        points = mean + unit @ loading.T
     else:
         weights, points = Unscented().points(mean, cov)
     laws = jax.vmap(lambda x: moments(kernel.law(x, inputs)))(points)

@@ -135,7 +135,7 @@ class SolverFlow(Flow):
 
     def explain_failure(self, x: Array, inputs: Inputs) -> str:
         control = self._march(Gaussian.point(x), inputs)[1]
-        return explain_failure(self.solver, float(inputs.t + control.time * inputs.dt), float(control.count))
+        return explain_failure(self.solver, float(inputs.t + control.time * inputs.dt), float(control.steps))
 
 
 class SolverEvolution(FlowEvolution):

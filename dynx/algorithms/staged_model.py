@@ -41,7 +41,8 @@ def stage_model(model: DynamicalModel, scheme: Scheme | None, control_dim: int) 
         raise TypeError(f"dynamics must be a DynamicalModel, or dsx.batched of one; got {type(model).__name__}.")
     if model.control_dim not in (None, control_dim):
         raise ValueError(
-            f"The model has control_dim={model.control_dim}, but ctrl_values has {control_dim} columns. Make them agree."
+            f"The model has control_dim={model.control_dim}, but ctrl_values has {control_dim} columns. "
+            "Make them agree."
         )
     inputs = Inputs(jnp.zeros(control_dim) if control_dim else None, 0.0, 0.0, 0.0, 0)
     state_dim = state_size(model, inputs)

@@ -1,5 +1,6 @@
 """A linear, time-invariant filter's gain converges. After that only the mean need run."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,8 @@ from dynx.gaussian.linearization import Taylor
 from dynx.tracing.loops import select, take
 from dynx.tracing.staging import stage
 
-_CHUNK, _FEWEST_ROWS = 16, 128
+_CHUNK, _FEWEST_ROWS, _STORED_NUMBERS = 16, 128, 2**21
+_NOTHING: Any = None  # in the place of a field that need not be stored
 
 
 def _conditionals(system: System, step: Step) -> list[Conditional]:
@@ -42,19 +44,20 @@ def applies(system: System, series: Series) -> bool:
 
 
 def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, keep: Callable[[Gain], Any]) -> Any:
-    """`keep(gain)` for each row. Gains are computed a chunk at a time, until they have settled."""
+    """The last covariance, and `keep(gain)` for each row. Gains are computed in chunks until they settle."""
     size, (move, sensors) = system.size, _conditionals(system, series.at(1))
     stay = Conditional.identity(move.at_centre.mean, move.at_centre.factor.shape[1])
 
-    def row(belief: Gaussian, index: Array) -> tuple[Gaussian, tuple[Any, Array, Array]]:
+    def row(belief: Gaussian, index: Array) -> Any:
         joint = with_rider(belief) if smooth else belief
-        joint = marginalize(joint, with_riding_entries(select(index > 0, move, stay), joint))
+        joint = marginalize(joint, with_riding_entries(select((index > 0) | series.rows.moves[0], move, stay), joint))
         update = gain(joint, sensors._replace(slope=jnp.pad(sensors.slope, [(0, 0), (0, len(joint.mean) - size)])))
         after = Gaussian(belief.mean, update.cov[:size, :size], update.factor[:size, :size])
         return after, (keep(update), update.matrix[:size], abs(after.cov - belief.cov))
 
     def compute(state: Any, first: Array) -> Any:
-        belief, (kept, matrices, changes) = lax.scan(row, state[0], first + jnp.arange(_CHUNK))
+        belief, outputs = lax.scan(row, state[0], first + jnp.arange(_CHUNK))
+        kept, matrices, changes = outputs
         # Settled: the covariance has stopped, and so has its derivative, since the start is forgotten.
         memory = (
             jnp.linalg.matrix_power(lax.stop_gradient(move.slope - matrices[-1] @ sensors.slope @ move.slope), _CHUNK)
@@ -71,8 +74,9 @@ def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, kee
         return lax.cond(state[3], repeat, jax.checkpoint(compute, prevent_cse=False), state, first)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(row, start, 0)[1][0])
-    kept = lax.scan(chunk, (start, blank, jnp.eye(size), jnp.asarray(False)), jnp.arange(0, series.length, _CHUNK))[1]
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: series.length], kept)
+    first = (start, blank, jnp.eye(size), jnp.asarray(False))
+    last, kept = lax.scan(chunk, first, jnp.arange(0, series.length, _CHUNK))
+    return last[0], jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: series.length], kept)
 
 
 def _means(system: System, series: Series, start: Gaussian, matrices: Array) -> tuple[Array, Array, Array]:
@@ -88,16 +92,32 @@ def _means(system: System, series: Series, start: Gaussian, matrices: Array) -> 
 
 
 def log_likelihoods(system: System, series: Series, start: Gaussian) -> Array:
-    """Each row's log density."""
-    updates = _each_row(system, series, start, False, lambda update: update._replace(cov=None, factor=None))
-    predicted, _, innovations = _means(system, series, start, updates.matrix)
+    """Each row's log density. A very long series goes in checkpointed segments, which bounds its memory."""
+    sensors = system.observation.size
+    longest = max(_STORED_NUMBERS // (sensors * (system.size + 2 * sensors)), _FEWEST_ROWS)
+    if (count := math.ceil(series.length / longest)) == 1:
+        return _segment(system, series, start)[1]
+    length = _CHUNK * math.ceil(series.length / count / _CHUNK)
+
+    def segment(belief: Gaussian, first: Array) -> tuple[Gaussian, Array]:
+        # The last segment is filled up with repeats of the last row, whose terms are dropped.
+        rows = take(series.rows, jnp.minimum(first + jnp.arange(length), series.length - 1))
+        return _segment(system, series.replace(rows=rows), belief)
+
+    terms = lax.scan(jax.checkpoint(segment, prevent_cse=False), start, length * jnp.arange(count))[1]
+    return terms.reshape(-1)[: series.length]
+
+
+def _segment(system: System, series: Series, start: Gaussian) -> tuple[Gaussian, Array]:
+    last, updates = _each_row(system, series, start, False, lambda g: g._replace(cov=_NOTHING, factor=_NOTHING))
+    predicted, updated, innovations = _means(system, series, start, updates.matrix)
     sensors = _conditionals(system, series.at(1))[1]
 
     def density(update: Gain, mean: Array, y: Array, innovation: Array) -> Array:
         about_mean = sensors._replace(at_centre=sensors.at_centre._replace(mean=y - innovation))
         return jnp.where(update.contradicts(about_mean, mean, y), -jnp.inf, update.apply(mean, innovation)[1])
 
-    return jax.vmap(density)(updates, predicted, series.rows.y, innovations)
+    return last._replace(mean=updated[-1]), jax.vmap(density)(updates, predicted, series.rows.y, innovations)
 
 
 def smooth(system: System, series: Series, start: Gaussian) -> GaussianChain:
@@ -105,9 +125,9 @@ def smooth(system: System, series: Series, start: Gaussian) -> GaussianChain:
 
     def keep(update: Gain) -> tuple[Array, Link]:
         return update.matrix, Link.of(Gaussian(update.cov[0], update.cov, update.factor))._replace(
-            mean=None, offset=None
+            mean=_NOTHING, offset=_NOTHING
         )
 
-    matrices, links = _each_row(system, series, start, True, keep)
+    matrices, links = _each_row(system, series, start, True, keep)[1]
     means = _means(system, series, start, matrices)[1]
     return GaussianChain(links._replace(mean=means[:, : system.size], offset=means[:, system.size :]))

@@ -47,7 +47,8 @@ class SwitchingConfig(FilterConfig):
     def prepare(self, system: System) -> FilterConfig:
         if not system.regimes or system.categories or system.diffuse:
             raise ValueError(
-                "SwitchingConfig needs DynamicalModel(..., regimes=dsx.MarkovRegimes(...)) over a real state with a proper start. "
+                "SwitchingConfig needs DynamicalModel(..., regimes=dsx.MarkovRegimes(...)) over a real state "
+                "with a proper start. "
                 "For this model use Filter() with no config, KFConfig() or HMMConfig()."
             )
         self.within.check_moments(system)

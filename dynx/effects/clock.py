@@ -79,10 +79,10 @@ class Clock:
 
         months, days, steps = round(gap / _MONTH), round(gap), []
         if months and abs(gap - _MONTH * months) < 3:
-            steps += [pd.offsets.MonthEnd(months)] * self.dates([start])[0].is_month_end + [
+            steps += [pd.offsets.MonthEnd(months)] * int(self.dates([start])[0].is_month_end) + [
                 pd.DateOffset(months=months)
             ]
-        return steps + [pd.offsets.Day(days)] * (days > 0 and abs(gap - days) < 0.05)
+        return steps + [pd.offsets.Day(days)] * int(days > 0 and abs(gap - days) < 0.05)
 
     def readings(self, dt: Any, start: float) -> list[Any]:
         """The calendar steps that a model's `dt` may mean."""
@@ -91,7 +91,7 @@ class Clock:
                 raise ValueError(f"dt={dt!r} is a calendar step, but the times are not dates. Give dt as a number.")
             return []
         if in_days(dt) is not None:
-            return self.steps_near(in_days(dt), start)[-1:] * (self.origin.tz is not None and in_days(dt) % 1 == 0)
+            return self.steps_near(in_days(dt), start)[-1:] * int(self.origin.tz is not None and in_days(dt) % 1 == 0)
         return (
             self.steps_near(dt.astype("m8[M]").astype(int) * _MONTH, start) if isinstance(dt, np.timedelta64) else [dt]
         )
@@ -125,13 +125,15 @@ def _check_times(name: str, times: np.ndarray) -> None:
     if not np.isfinite(times).all():
         place = np.argwhere(~np.isfinite(times))[0]
         raise ValueError(
-            f"{name} must be finite, but row {place[-1]} is {times[tuple(place)]}. Drop that row; NaN marks missing values only."
+            f"{name} must be finite, but row {place[-1]} is {times[tuple(place)]}. Drop that row; "
+            "NaN marks missing values only."
         )
     if (falls := times[..., 1:] < times[..., :-1]).any():
         *series, row = np.argwhere(falls)[0]
         before, after = times[(*series, row)], times[(*series, row + 1)]
         raise ValueError(
-            f"{name} must be sorted, but row {row + 1} ({after:g}) comes after {before:g}. Sort the times and values together."
+            f"{name} must be sorted, but row {row + 1} ({after:g}) comes after {before:g}. "
+            "Sort the times and values together."
         )
 
 

@@ -52,7 +52,8 @@ def shape_observations(record: Record, times: Any, sensors: int, plates: Plates,
         )
     columns = f" Its columns are {list(record.columns)}." if record.columns else ""
     raise ValueError(
-        f"{got} but should be ({length}, {sensors}): the observation model has {sensors} entries. Give one column for each.{columns}"
+        f"{got} but should be ({length}, {sensors}): the observation model has {sensors} entries. "
+        f"Give one column for each.{columns}"
     )
 
 
@@ -71,7 +72,10 @@ def check_observations(record: Record, values: Any, observation: Kernel) -> None
     law, seen = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), observation.function.abstract), ~np.isnan(values)
     name = type(law).__name__
     if law.event_shape:
-        message = f"obs_values, {{place}}, is missing but the rest of its row is not, and {name} is a law of whole rows. Mark the whole row as NaN."
+        message = (
+            f"obs_values, {{place}}, is missing but the rest of its row is not, and {name} is a law of whole rows. "
+            "Mark the whole row as NaN."
+        )
         _refuse_where(record, values, ~seen & seen.any(-1, keepdims=True), message)
     with jax.ensure_compile_time_eval():
         support = law.support
@@ -80,25 +84,30 @@ def check_observations(record: Record, values: Any, observation: Kernel) -> None
                 constraints.nonnegative_integer if support.is_discrete and "Uniform" not in name else constraints.real
             )
         inside = np.asarray(support(values)).reshape(*values.shape[:-1], -1)
-    message = f"obs_values, {{place}}, is {{value:g}}, outside the support of {name}. Correct it, mark it as NaN, or change the observation model."
+    message = (
+        f"obs_values, {{place}}, is {{value:g}}, outside the support of {name}. "
+        "Correct it, mark it as NaN, or change the observation model."
+    )
     _refuse_where(record, values, seen & ~inside, message)
 
 
-def shape_controls(record: Record, times: Any, plates: Plates) -> Any:
+def shape_controls(record: Record, plates: Plates) -> Any:
     """`ctrl_values` as `(..., len(ctrl_times), controls)`."""
-    values, length = record.values, times.shape[-1]
+    values, length = record.values, record.times_shape[-1]
     by_series = (
         values.ndim == 1
-        or values.shape == times.shape
+        or values.shape == record.times_shape
         or (values.shape[-2] != length and plates.fits(values.shape[:-1]))
     )
     values = values[..., None] if values.ndim and by_series else values
     if values.shape[-2:-1] != (length,):
         raise ValueError(
-            f"ctrl_values has shape {record.values.shape} but should be ({length}, controls). Give one row for each of ctrl_times."
+            f"ctrl_values has shape {record.values.shape} but should be ({length}, controls). "
+            "Give one row for each of ctrl_times."
         )
     if not on_device(values):
-        real_row = True if on_device(times) else np.isfinite(times)[..., None]
+        lengths = np.array(list(map(len, record.times)))[:, None] if isinstance(record.times, list) else length
+        real_row = (np.arange(length) < lengths)[..., None]
         _refuse_where(
             record,
             values,

@@ -11,7 +11,10 @@ from dynx.effects.stack import no_handlers
 from dynx.models.distributions import has_valid_parameters
 from dynx.tracing.node import is_traced
 
-_INVALID = "has a negative variance or scale, or another parameter that is NaN or out of range{}. Check the values that build it."
+_INVALID = (
+    "has a negative variance or scale, or another parameter that is NaN or out of range{}. "
+    "Check the values that build it."
+)
 
 
 def raise_if_faulty(result: Result, *, parameters_are_drawn: bool) -> None:
@@ -44,7 +47,10 @@ def _invalid_law(run: Run) -> str | None:
     if not all(has_valid_parameters(law) or jnp.isnan(law.mean).any() for law in laws):
         return "initial_condition " + _INVALID.format("")
     if not run.valid:
-        return "The initial state is inconsistent: it does not meet the algebraic equations or the invariants. Start from one that does."
+        return (
+            "The initial state is inconsistent: it does not meet the algebraic equations or the invariants. "
+            "Start from one that does."
+        )
     x = system.draw_initial(step.key, step)
     for name, kernel, inputs in (
         ("observation_model", system.observation, step.here),
@@ -62,7 +68,10 @@ def _invalid_law(run: Run) -> str | None:
 def _failed_run(run: Run) -> str | None:
     config, system, series = run[:3]
     if any(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(system.initial_laws(series.at(0)))):
-        return "The initial condition is NaN. If it is Stationary(), the model is not stable: use Diffuse(dim) or a distribution."
+        return (
+            "The initial condition is NaN. If it is Stationary(), the model is not stable: "
+            "use Diffuse(dim) or a distribution."
+        )
     terms, mixtures = jax.jit(lambda: (config.log_likelihoods(system, series), config.filtered(system, series)))()
     means = jnp.einsum("tk,tkd->td", mixtures.weights, mixtures.means)
     row = int(jnp.argmax(~jnp.isfinite(terms) | ~jnp.isfinite(means).all(1)))

@@ -104,7 +104,7 @@ class Estimates(Timed):
         columns = {
             f"{name}_{stat}": values[..., i] for i, name in enumerate(self.names) for stat, values in stats.items()
         }
-        chances = () if self.probs is None else np.moveaxis(self.probs, -1, 0)
+        chances = () if self.probs is None else np.moveaxis(np.asarray(self.probs), -1, 0)
         return columns | {f"prob_{k}": values for k, values in enumerate(chances)}
 
     def to_xarray(self) -> Any:
@@ -164,7 +164,7 @@ class Simulation(Timed):
     regimes: Array | None
 
     def columns(self) -> dict[str, Any]:
-        values = [*np.moveaxis(self.states, -1, 0), *np.moveaxis(self.observations, -1, 0)]
+        values = np.moveaxis(np.concatenate([self.states, self.observations], axis=-1), -1, 0)
         return dict(zip(self.names, values, strict=True)) | self.forces | self.components
 
     def series_coordinates(self, shape: tuple[int, ...]) -> dict[str, Any]:

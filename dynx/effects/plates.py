@@ -1,5 +1,6 @@
 """What NumPyro's handlers say about a site: its plates, the enumerated variables, and keys."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpyro
 from numpyro.primitives import _PYRO_STACK
 
 from dynx.models.dynamical import BatchedModel
+from dynx.tracing.precision import detached
 
 
 def _active(kind: Any) -> list[Any]:
@@ -28,7 +30,7 @@ def is_seeded() -> bool:
     return bool(_active(numpyro.handlers.seed))
 
 
-class FilterNoise(numpyro.primitives.Messenger):  # type: ignore[misc]
+class FilterNoise(numpyro.primitives.Messenger):
     """Within it, Monte Carlo filters take their noise from `key` and not from their seeds alone."""
 
     def __init__(self, key: Any) -> None:
@@ -93,8 +95,10 @@ class Plates:
         for site in self.sites:
             if site["value"] is value:
                 return int(value.ndim - site["fn"].event_dim)
-        shapes = [np.broadcast_shapes(shape or data_shape, self.enumerated) for shape in (self.shape, self.full_shape)]
-        return max(rank for rank in range(value.ndim + 1) if Plates(*shapes).fits(value.shape[:rank]))
+        cut, full = (
+            np.broadcast_shapes(shape or data_shape, self.enumerated) for shape in (self.shape, self.full_shape)
+        )
+        return max(rank for rank in range(value.ndim + 1) if Plates(cut, full).fits(value.shape[:rank]))
 
     def refuse_enumeration(self, dynamics: Any) -> None:
         """A closure over an enumerated value broadcasts against the state, silently if the sizes agree."""
@@ -111,20 +115,39 @@ class Plates:
         local = [s["name"] for s in local if self.names & {frame.name for frame in s["cond_indep_stack"]}]
         if local and any(jnp.shape(c)[:1] and jnp.shape(c)[0] > 1 and jnp.shape(c)[0] in self.shape for c in constants):
             raise ValueError(
-                f"{local[0]!r} has one value for each series of the plate, and the model may be closing over all of them. "
+                f"{local[0]!r} has one value for each series of the plate, and the model may be closing over all "
+                "of them. "
                 f"Build the model for one series with dsx.batched(build, {local[0]}={local[0]})."
             )
 
-    def subsample(self, tree: Any, rank: int) -> Any:
-        """Leaves that still cover a whole subsampled plate, cut down to its subsample."""
+    def broadcast(self, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+        """The batch shape that these and the plates make, after subsampling."""
+
+        def subsampled(shape: tuple[int, ...]) -> tuple[int, ...]:
+            sizes = dict(enumerate(zip(self.full_shape, self.shape, strict=True), start=len(shape) - len(self.shape)))
+            return tuple(sizes[i][1] if i in sizes and n == sizes[i][0] else n for i, n in enumerate(shape))
+
+        try:
+            return np.broadcast_shapes(self.shape, *map(subsampled, shapes))
+        except ValueError:
+            counts = sorted({shape for shape in [self.shape, *shapes] if shape})
+            raise ValueError(
+                f"The plates, parameters and data disagree on the number of series: {counts}. Make them agree."
+            ) from None
+
+    def align(self, tree: Any, own_rank: int, rank: int) -> Any:
+        """Leaves with `own_rank` batch axes, given `rank` of them and cut down to any subsample."""
+        if rank > own_rank:
+            tree = jax.tree.map(lambda leaf: leaf[(None,) * (rank - own_rank)], tree)
         for dim in range(-len(self.shape), 0):
             if (size := self.full_shape[dim]) != self.shape[dim]:
-                index = numpyro.subsample(np.arange(size).reshape(-1, *[1] * (-dim - 1)), event_dim=0).reshape(-1)  # type: ignore[union-attr]
-                cut = lambda x, size=size, index=index, axis=rank + dim: (
-                    jnp.take(x, index, axis) if x.shape[axis] == size else x
-                )  # noqa: E731
-                tree = jax.tree.map(cut, tree)
+                index = numpyro.subsample(np.arange(size).reshape(-1, *[1] * (-dim - 1)), event_dim=0).reshape(-1)
+                tree = jax.tree.map(functools.partial(_take_if_whole, index, rank + dim, size), tree)
         return tree
+
+
+def _take_if_whole(index: Any, axis: int, size: int, leaf: Any) -> Any:
+    return jnp.take(detached(leaf), index, axis) if leaf.shape[axis] == size else leaf
 
 
 def _is_enumerated(site: dict[str, Any]) -> bool:

@@ -22,7 +22,8 @@ from dynx.effects.tables import on_device
 
 _NO_HANDLER = (
     "There are data but no handler to infer the states with. Wrap the model in one: `dsx.Filter()(model)`, or "
-    "Smoother or ODEFilter. A `with` block around `mcmc.run` has closed by the time ArviZ or Predictive runs the model again."
+    "Smoother or ODEFilter. "
+    "A `with` block around `mcmc.run` has closed by the time ArviZ or Predictive runs the model again."
 )
 
 
@@ -47,11 +48,13 @@ class SeriesDistribution(dist.Distribution):
     pytree_data_fields = ("result", "data")
 
     def __init__(self, site: Site, result: Result, data: Any) -> None:
-        self.site, self.result, self.data, self.simulation, self.drawn = site, result, data, None, None
+        self.site, self.result, self.data = site, result, data
+        self.simulation: Simulation | None = None
+        self.drawn: Any = None
         super().__init__(result.problem.batch_shape, data.shape[len(result.problem.batch_shape) :], validate_args=False)
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, self.event_dim)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -141,7 +144,8 @@ def sample(
     law = SeriesDistribution(site, result, data)
     if obs_values is None and not in_numpyro_model():
         raise ValueError(
-            "With no obs_values the series is drawn, which needs a key. Use Predictive, numpyro.handlers.seed or dsx.simulate."
+            "With no obs_values the series is drawn, which needs a key. "
+            "Use Predictive, numpyro.handlers.seed or dsx.simulate."
         )
     dims = [f"{name}_time", f"{name}_sensor"][: law.event_dim]
     value = numpyro.sample(name, law, obs=None if obs_values is None else data, infer={"event_dims": dims})
@@ -218,7 +222,8 @@ def simulate(
     A continuous model is integrated accurately, or by the `Discretizer` if one is active.
 
     Example:
-        >>> dsx.simulate(dsx.LTI_continuous(-1, 1, 1, 0.1), rng_key=jax.random.key(0), predict_times=[0, 1, 5]).states.shape
+        >>> dynamics = dsx.LTI_continuous(-1, 1, 1, 0.1)
+        >>> dsx.simulate(dynamics, rng_key=jax.random.key(0), predict_times=[0, 1, 5]).states.shape
         (1, 3, 1)
     """
     site = apply_handlers(Site(dynamics, ctrl_times=ctrl_times, ctrl_values=ctrl_values, predict_times=predict_times))

@@ -88,7 +88,14 @@ class Problem(Node):
 
     def map_series(self, function: Callable[["Problem"], Any]) -> Any:
         """`function` of each series' own problem, stacked along the batch axes."""
-        shape, count = self.batch_shape, math.prod(self.batch_shape)
+        shape, count, mesh = self.batch_shape, math.prod(self.batch_shape), _mesh(self.own)
+        if mesh.explicit_axes:
+            # The filters are not written in sharded types; the compiler's own partitioning takes over.
+            by_series = jax.P(mesh.explicit_axes) if shape and shape[0] % mesh.size == 0 else jax.P()
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(lambda problem: problem.map_series(function), out_sharding=by_series)(
+                    self
+                )
         varies = [math.prod(leaf.shape[: len(shape)]) > 1 for leaf in jax.tree.leaves(self.own)]
         varying, _ = partition(self.own, varies)
         shared, rebuild_shared = partition(self.own, [not flag for flag in varies])
@@ -105,16 +112,18 @@ class Problem(Node):
         return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), _map(one, flat))
 
 
+def _mesh(tree: Any) -> Any:
+    return max((jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)), key=lambda mesh: mesh.size)
+
+
 def _map(function: Callable[[Any], Any], rows: list[Array]) -> Any:
-    """A CPU core is fastest on one series at a time, and an accelerator on all at once. Sharded data go by device."""
-    count, mesh = len(rows[0]), max((jax.typeof(x).sharding.mesh for x in rows), key=lambda mesh: mesh.size)
-    if mesh.size <= 1 or count % mesh.size:
-        return lax.map(function, rows) if jax.default_backend() == "cpu" else jax.vmap(function)(rows)
-    if mesh.explicit_axes:
-        rows = jax.reshard(rows, jax.NamedSharding(mesh, jax.P(mesh.explicit_axes)))
+    """An accelerator is fastest on all series at once. A CPU device takes its share one at a time."""
+    count, devices = len(rows[0]), _mesh(rows).size
     if jax.default_backend() != "cpu":
         return jax.vmap(function)(rows)
-    by_device = jax.vmap(lambda rows: lax.map(function, rows))([x.reshape(mesh.size, -1, *x.shape[1:]) for x in rows])
+    if devices <= 1 or count % devices:
+        return lax.map(function, rows)
+    by_device = jax.vmap(lambda rows: lax.map(function, rows))([x.reshape(devices, -1, *x.shape[1:]) for x in rows])
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), by_device)
 
 

@@ -44,7 +44,8 @@ def _check_memory(run: Run, copies: int = 1) -> None:
     numbers = run.series.length * (sum(leaf.size for leaf in jax.tree.leaves(state)) + copies * run.system.size)
     if numbers > MOST_STORED_NUMBERS:
         raise ValueError(
-            f"Keeping the states of {run.series.length} steps takes {numbers:.2g} numbers, more than the limit of 10^9. "
+            f"Keeping the states of {run.series.length} steps takes {numbers:.2g} numbers, more than the limit of "
+            "10^9. "
             "Use log_likelihood alone, fewer draws, or go through the series in pieces with `previous=`."
         )
 

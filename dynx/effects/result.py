@@ -85,10 +85,13 @@ class Result(Precise):
             name: SignalEstimates(
                 self._times(times),
                 Labels(self.state_labels.clock, (name,), self.state_labels.series),
-                *moments,
+                mean,
+                std,
                 jax.tree_util.Partial(_quantile_function(view, kind, name), self),
             )
-            for name, moments in self._ask(queries.signal_moments, view, kind, predicted=times == "predicted").items()
+            for name, (mean, std) in self._ask(
+                queries.signal_moments, view, kind, predicted=times == "predicted"
+            ).items()
         }
 
     @cached_property
@@ -218,14 +221,12 @@ class Result(Precise):
         """A pandas table of the states, forces and components at `obs_times`."""
         import pandas as pd
 
-        return (
-            pd.concat([part.to_frame() for part in self._everything()], axis=1)
-            if self.method
-            else self.simulation.to_frame()
-        )  # type: ignore[union-attr]
+        if not self.method and self.simulation:
+            return self.simulation.to_frame()
+        return pd.concat([part.to_frame() for part in self._everything()], axis=1)
 
     def to_xarray(self) -> Any:
-        """The same as an xarray `Dataset`: `mean` and `std` of the states, and `{name}_mean` and `_std` of the rest."""
+        """An xarray `Dataset`: `mean` and `std` of the states, and `{name}_mean` and `_std` of the rest."""
         if not self.method and self.simulation:
             return self.simulation.to_xarray()
         states, *signals = self._everything()
@@ -238,7 +239,10 @@ class Result(Precise):
 
     def __repr__(self) -> str:
         shape = (*self.problem.batch_shape, *self.observed.shape[-2:])
-        return f"Result(method={self.method}, log_likelihood={self.log_likelihood}, data={shape}, states={self.state_labels.names})"
+        return (
+            f"Result(method={self.method}, log_likelihood={self.log_likelihood}, data={shape}, "
+            f"states={self.state_labels.names})"
+        )
 
 
 @functools.cache

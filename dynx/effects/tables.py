@@ -22,6 +22,16 @@ class Record:
     columns: tuple[str, ...] | None = None
     series: tuple[Any, ...] | None = None
 
+    @property
+    def times_shape(self) -> tuple[int, ...]:
+        """The shape of the times, once a ragged panel's are filled up."""
+        return (len(self.times), max(map(len, self.times))) if isinstance(self.times, list) else np.shape(self.times)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes that count series, as far as that is plain without the model."""
+        return self.times_shape[:-1] or (() if self.values is None else self.values.shape[:-2])
+
 
 def on_device(value: Any) -> bool:
     """Whether an array cannot, or should not, be read on the host: it is traced or sharded."""
@@ -58,7 +68,7 @@ def read_record(role: str, times: Any, values: Any, group: Any = None) -> Record
     if values is None:
         return Record(read_times(f"{role}_times", times), None)
     if _is_sequence_of_series(values) and (
-        _is_sequence_of_series(times) or (times is None or isinstance(times, str)) and _is_table(values[0])
+        _is_sequence_of_series(times) or ((times is None or isinstance(times, str)) and _is_table(values[0]))
     ):
         own_times = times if _is_sequence_of_series(times) else [times] * len(values)
         if len(own_times) != len(values):
@@ -81,9 +91,7 @@ def _read_array(name: str, values: Any) -> Any:
     if on_device(values):
         return jnp.asarray(values)
     if isinstance(values, np.ma.MaskedArray):
-        values = (
-            values.astype(object).filled(np.nan) if values.dtype.kind == "O" else values.astype(float).filled(np.nan)
-        )
+        values = np.where(np.ma.getmaskarray(values), np.nan, values.data)
     try:
         return np.array(values, dtype=float)
     except (TypeError, ValueError):
@@ -98,11 +106,13 @@ def ragged(role: str, parts: list[Record], series: tuple[Any, ...] | None = None
     for index, (part, table) in enumerate(zip(parts, tables, strict=True)):
         if len(part.times) != len(table):
             raise ValueError(
-                f"Series {index} has {len(part.times)} {role}_times but {len(table)} rows of {role}_values. Give one time a row."
+                f"Series {index} has {len(part.times)} {role}_times but {len(table)} rows of {role}_values. "
+                "Give one time a row."
             )
-        if table.shape[1] != tables[0].shape[1] or part.columns != parts[0].columns and table.shape[1] > 1:
+        if table.shape[1] != tables[0].shape[1] or (part.columns != parts[0].columns and table.shape[1] > 1):
             raise ValueError(
-                f"Series {index} of {role}_values has other columns than series 0. Give all the same, with NaN where missing."
+                f"Series {index} of {role}_values has other columns than series 0. "
+                "Give all the same, with NaN where missing."
             )
     xp, longest = jnp if is_traced(tables) else np, max(map(len, tables))
     values = xp.stack(

@@ -58,8 +58,8 @@ def check_size(rows: float, cause: str) -> None:
 def infer_dt(stepping: Stepping, obs: Any, predict: Any, t0: Any) -> Any:
     """The step of a fixed-step model that was given none: a number, or a calendar's."""
     if is_traced(obs):
-        gaps = jnp.diff(obs.reshape(-1, obs.shape[-1])[0])
-        return jnp.where(gaps > 0, gaps, jnp.inf).min() if len(gaps) else 1.0
+        steps = jnp.diff(obs.reshape(-1, obs.shape[-1])[0])
+        return jnp.where(steps > 0, steps, jnp.inf).min() if len(steps) else 1.0
     series = [np.unique(times[np.isfinite(times)]) for times in obs.reshape(-1, obs.shape[-1])]
     if max(map(len, series)) == 1:
         others = [np.ravel(times) for times in (predict, t0) if times is not None and not is_traced(times)]
@@ -78,7 +78,8 @@ def infer_dt(stepping: Stepping, obs: Any, predict: Any, t0: Any) -> Any:
                 return step
     if np.ptp(gaps) > 2e-3 * gaps.min() + 2 * stepping.precision * abs(longest).max():
         raise ValueError(
-            f"The times are unevenly spaced (gaps from {gaps.min():g} to {gaps.max():g}) and the evolution moves in fixed steps. "
+            f"The times are unevenly spaced (gaps from {gaps.min():g} to {gaps.max():g}) and the evolution moves "
+            "in fixed steps. "
             "Give the model a dt, so that a gap takes several steps, or use times 0, 1, 2, ... for one step a row."
         )
     return (longest[-1] - longest[0]) / (len(longest) - 1)

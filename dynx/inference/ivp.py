@@ -68,7 +68,7 @@ def _report(problem: _Problem, loop: Any) -> dict[str, Array]:
         "consistent": problem.is_consistent(),
         "failed": control.failed,
         "time": control.time,
-        "count": control.count,
+        "count": control.steps,
     }
 
 
@@ -225,10 +225,10 @@ def _solve_at_own_steps(problem: _Problem, dtype: Any) -> ODESolution:
     loop, consistent = run(_first_report, problem)
     fractions, means, stds = [np.zeros(1)], [problem.start[None]], [np.zeros_like(problem.start)[None]]
     while consistent and not loop[0].failed and fractions[-1][-1] < 1 - 1e-14:
-        steps_before = float(loop[0].count)
+        steps_before = float(loop[0].steps)
         loop, output = run(_read, (problem, loop, np.full(_STEPS_PER_CALL, np.nan)))
         for parts, new in zip((fractions, means, stds), output, strict=False):
-            parts.append(np.asarray(new)[: int(float(loop[0].count) - steps_before)])
+            parts.append(np.asarray(new)[: int(float(loop[0].steps) - steps_before)])
     report = _report(problem, loop)
     _raise_if_failed(problem, report)
     every = np.minimum(np.concatenate(fractions), 1.0)

@@ -68,7 +68,8 @@ class ODEFilter(Handler):
     def rewrite(self, site: Site) -> Site:
         if site.scheme is not None:
             raise ValueError(
-                "ODEFilter discretizes by itself. Remove the Discretizer, or use Filter(EKFConfig()) around Discretizer(IWP())."
+                "ODEFilter discretizes by itself. "
+                "Remove the Discretizer, or use Filter(EKFConfig()) around Discretizer(IWP())."
             )
         if isinstance(site.dynamics, DynamicalModel) and not site.dynamics.is_continuous:
             raise ValueError(

@@ -30,7 +30,7 @@ class PMMHState(NamedTuple):
     rng_key: Array
 
 
-class PMMH(numpyro.infer.mcmc.MCMCKernel):  # type: ignore[misc]
+class PMMH(numpyro.infer.mcmc.MCMCKernel):
     """A NumPyro kernel whose draws are exact though a particle filter's likelihood is noisy.
 
     Each proposal gets fresh filter noise, and the current point keeps its estimate. The random walk

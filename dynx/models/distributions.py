@@ -119,7 +119,7 @@ def _whole(law: dist.Distribution) -> dist.Distribution:
     lost = sorted(set(vars(law)) - {*law.gather_pytree_data_fields(), *law.gather_pytree_aux_fields()})
     arrays = tuple(name for name in lost if holds_arrays(vars(law)[name]))
     whole: dist.Distribution = object.__new__(
-        _with_fields(type(law), arrays, tuple(n for n in lost if n not in arrays))
+        _with_fields(law.__class__, arrays, tuple(n for n in lost if n not in arrays))
     )
     vars(whole).update(vars(law))
     return whole

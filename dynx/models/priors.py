@@ -208,7 +208,7 @@ class Sum(GaussMarkovPrior):
         return " + ".join(map(repr, self.parts))
 
     @property
-    def mean(self) -> Any:  # type: ignore[override]
+    def mean(self) -> Any:
         return sum(part.mean for part in self.parts)
 
     @property

@@ -28,7 +28,7 @@ class Spread(NamedTuple):
     factor: Array
     size: Array  # the largest that each entry of x has been: the prior's unit for it
     misfit: Array  # the sum of the squared, whitened residuals
-    count: Array
+    steps: Array
     errors: Array | None = None  # draws of the error, (blocks, n, draws)
     key: Array | None = None
     earlier: Any = None  # `summary` one step ago, kept for dense output
@@ -143,7 +143,7 @@ def correct(
     scale = jnp.sqrt(local.local_variance) if time_varying else move.length ** (len(rows) - 0.5)
     spread, update = _observe(_extrapolate(spread, move.matrix(rows), scale * local.noise), local.slope)
     white = (update.whitener * local.residual.reshape(len(local.slope), 1, -1)).sum(-1)
-    spread = spread._replace(size=local.size, misfit=spread.misfit + (white**2).mean(), count=spread.count + 1)
+    spread = spread._replace(size=local.size, misfit=spread.misfit + (white**2).mean(), steps=spread.steps + 1)
     rows = _apply(update.matrix, local.residual, rows)
     if equation.invariants is None:
         return rows, spread, (update.matrix,)

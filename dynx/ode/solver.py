@@ -42,7 +42,7 @@ class Control(NamedTuple):
     last_step: Array
     next_step: Array
     last_error: Array
-    count: Array
+    steps: Array
     failed: Array
     tolerance: Tolerance
     spread: Spread | None
@@ -135,10 +135,10 @@ class Solver(Node):
             if self.adaptive:
                 return self._plan_adaptive(equation, follower, control, path, longest)
             h = control.next_step
-            move = Move((control.count + 1) * h, h, control.last_step)
+            move = Move((control.steps + 1) * h, h, control.last_step)
             failed = ~jnp.isfinite(path.rows[0]).all()
             time = jnp.where(failed, control.time, move.end)
-            return control._replace(time=time, last_step=h, count=control.count + 1, failed=failed), move
+            return control._replace(time=time, last_step=h, steps=control.steps + 1, failed=failed), move
 
         def advance(path: Path, move: Move) -> Path:
             predicted, spread = move.matrix(path.rows) @ path.rows, path.spread
@@ -171,7 +171,7 @@ class Solver(Node):
                 error = jnp.maximum(error, ratio ** (self.order + 1))
             error = jnp.maximum(error, follower.error(path.carried, piece))
             return (
-                h * step_factor(error, control.last_error, self.order, control.count == 0),
+                h * step_factor(error, control.last_error, self.order, control.steps == 0),
                 error,
                 (move, predicted, local),
             )
@@ -183,14 +183,14 @@ class Solver(Node):
         first = (control.next_step, jnp.asarray(jnp.inf), blank)
         h, error, (move, predicted, local) = lax.while_loop(lambda c: ~(c[1] <= 1) & ~is_hopeless(c[0]), attempt, first)
         rows, new, gains = correct(equation, predicted, spread, move, local, self.time_varying)
-        failed = ~(error <= 1) | (control.count >= self.max_steps)
+        failed = ~(error <= 1) | (control.steps >= self.max_steps)
         time, tolerance = jnp.where(failed, control.time, move.end), tolerance.after(equation.state(rows, move.length))
-        control = Control(time, move.length, h, error, control.count + 1, failed, tolerance, new)
+        control = Control(time, move.length, h, error, control.steps + 1, failed, tolerance, new)
         return control, move._replace(gains=gains)
 
     def variance_scale(self, spread: Spread) -> Array:
         """The factor on all covariances: the diffusion's closed-form estimate, unless steps have their own."""
-        return jnp.ones(()) if self.time_varying else spread.misfit / jnp.maximum(spread.count, 1)
+        return jnp.ones(()) if self.time_varying else spread.misfit / jnp.maximum(spread.steps, 1)
 
 
 def explain_failure(solver: Solver, time: float, count: float) -> str:

@@ -22,7 +22,8 @@ def _axes(ax: Any, count: int) -> list[Any]:
         )
     if np.size(ax) not in (1, count):
         raise ValueError(
-            f"There are {count} things to draw but {np.size(ax)} axes. Pass one, or one for each, or choose with names=."
+            f"There are {count} things to draw but {np.size(ax)} axes. "
+            "Pass one, or one for each, or choose with names=."
         )
     return list(np.broadcast_to(np.ravel(ax), count))
 
@@ -137,12 +138,12 @@ def forecast(source: Any, *, ax: Any = None, names: Any = None, series: Any = No
             {"fit": bands.of_estimates(source.fitted, series)},
         )
         if source.forecast is not None:
-            drawn = source.simulation is not None and source.simulation.observations.shape[-3] > 1
+            drawn = source.simulation
             fans["forecast"] = (
-                bands.of_simulation(source.simulation, series)
-                if drawn
+                bands.of_simulation(drawn, series)
+                if drawn and drawn.observations.shape[-3] > 1
                 else bands.of_estimates(source.predicted_observations, series)
-            )  # type: ignore[arg-type]
+            )
     else:
         site = bands.site_name(source, site)
         data, fit = (

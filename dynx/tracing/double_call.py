@@ -21,7 +21,7 @@ def call_in_double(jitted: Any, *args: Any, dynamic: Any) -> Any:
     """`jitted(*args)`, where `dynamic` holds the arguments that are not static."""
     traced = jitted.trace(*args)
     outputs = _double_call.bind(*jax.tree.leaves(dynamic), program=traced.jaxpr)
-    return jax.tree.structure(traced.out_info).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), outputs)
 
 
 @functools.lru_cache(maxsize=256)

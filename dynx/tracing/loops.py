@@ -41,7 +41,7 @@ def partition(tree: Any, chosen: Any) -> tuple[list[Any], Callable[[list[Any]], 
 
     def rebuild(values: list[Any]) -> Any:
         new = dict(zip(places, values, strict=True))
-        return structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return [leaves[i] for i in places], rebuild
 

@@ -70,7 +70,7 @@ def _unrolled(name: str, types: tuple[Any, ...], params: tuple[Any, ...]) -> Any
 
 
 def _is_small_product(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> bool:
-    (summed, _), (batch, _) = dimension_numbers  # type: ignore[assignment]
+    (summed, _), (batch, _) = dimension_numbers
     inner, batches = (math.prod(a.shape[i] for i in axes) for axes in (summed, batch))
     if not a.size * b.size:
         return False

@@ -108,7 +108,7 @@ def _backward(precision: Precision, function: Callable[[Any], Any], saved: Any, 
     gradient = iter(
         Precision(precision.is_double, None).run(_PullBack(function, precision.dtype, chosen), (argument, given))
     )
-    return (jax.tree.structure(argument).unflatten([next(gradient) if flag else None for flag in chosen]),)
+    return (jax.tree.unflatten(jax.tree.structure(argument), [next(gradient) if flag else None for flag in chosen]),)
 
 
 _with_pull_back = jax.custom_vjp(Precision.run, nondiff_argnums=(0, 1))

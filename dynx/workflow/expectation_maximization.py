@@ -7,7 +7,7 @@ missing entries, gaps and controls need no code of their own.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,14 +51,15 @@ class _Linear:
     defaults = ("Q", "R")
 
     def __init__(self, model: DynamicalModel) -> None:
-        evolution, sensors = model.state_evolution, model.observation_model
-        self.model, self.params = model, {"A": evolution.A, "Q": evolution.cov, "H": sensors.H, "R": sensors.R}  # type: ignore[attr-defined]
+        evolution, sensors = model.state_evolution, cast(LinearGaussianObservation, model.observation_model)
+        self.sensors = sensors
+        self.model, self.params = model, {"A": evolution.A, "Q": evolution.cov, "H": sensors.H, "R": sensors.R}
 
     def build(self, p: dict[str, Any]) -> DynamicalModel:
         evolution, sensors = (
             replace(self.model.state_evolution, A=p["A"], cov=p["Q"]),
-            replace(self.model.observation_model, H=p["H"], R=p["R"]),
-        )  # type: ignore[type-var]
+            replace(self.sensors, H=p["H"], R=p["R"]),
+        )
         return replace(self.model, state_evolution=evolution, observation_model=sensors)
 
     def maximize(
@@ -165,7 +166,8 @@ def em(
         **data: `obs_times`, `obs_values` and the rest, as for `condition`. A panel shares one model.
 
     Example:
-        >>> fitted = dsx.em(dsx.LTI_discrete(1, 1, 1, 1), obs_times=range(6), obs_values=[1, 3, 2, 5, 4, 7], max_iterations=20)
+        >>> guess = dsx.LTI_discrete(1, 1, 1, 1)
+        >>> fitted = dsx.em(guess, obs_times=range(6), obs_values=[1, 3, 2, 5, 4, 7], max_iterations=20)
         >>> bool((np.diff(fitted.log_likelihoods) > 0).all())
         True
     """
@@ -173,7 +175,8 @@ def em(
     is_linear = isinstance(parts[0], LinearGaussianStateEvolution) and isinstance(parts[1], LinearGaussianObservation)
     if not is_linear and not (isinstance(parts[0], MarkovTransition) and isinstance(parts[1], Emissions)):
         raise ValueError(
-            "em fits a model made by dsx.LTI_discrete or dsx.HMM, whose matrices it can read. For any other, use dsx.fit."
+            "em fits a model made by dsx.LTI_discrete or dsx.HMM, whose matrices it can read. "
+            "For any other, use dsx.fit."
         )
     if isinstance(dynamics.initial_condition, Stationary):
         raise ValueError(
@@ -199,7 +202,8 @@ def em(
             return value, family.maximize(params, gradient, result, names)
 
         proposal: dict[str, Any] = {name: np.array(value, float) for name, value in family.params.items()}
-        history, converged = [], False
+        history: list[float] = []
+        converged = False
         while len(history) <= max_iterations and not converged:
             params, (value, proposal) = proposal, step(proposal)
             if not np.isfinite(value):

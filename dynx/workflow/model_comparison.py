@@ -29,7 +29,10 @@ class Score:
         return float(np.sqrt(len(self.pointwise) * self.pointwise.var()))
 
     def __repr__(self) -> str:
-        return f"Score({self.kind}: {self.elpd:.2f} ± {self.se:.2f} over {len(self.pointwise)}, largest k {self.pareto_k.max():.2f})"
+        return (
+            f"Score({self.kind}: "
+            f"{self.elpd:.2f} ± {self.se:.2f} over {len(self.pointwise)}, largest k {self.pareto_k.max():.2f})"
+        )
 
 
 def _terms(idata: Any, site: str | None) -> np.ndarray:

@@ -55,7 +55,8 @@ def fit(
         >>> @dsx.Filter()
         ... def model(y):
         ...     level = numpyro.param("level", 0.0)
-        ...     dsx.sample("y", dsx.LTI_discrete(1, 0, 1, 1, initial_mean=level, initial_cov=0), obs_times=range(4), obs_values=y)
+        ...     dynamics = dsx.LTI_discrete(1, 0, 1, 1, initial_mean=level, initial_cov=0)
+        ...     dsx.sample("y", dynamics, obs_times=range(4), obs_values=y)
         >>> estimate = dsx.fit(model, [1.0, 2.0, 3.0, 6.0])
         >>> float(estimate.params["level"].round(6)), float(estimate.standard_errors["level"].round(6))
         (3.0, 0.5)
@@ -105,9 +106,8 @@ def fit(
         )
         unbounded = (abs(slopes) > 1e-4 * abs(slopes).max(1, keepdims=True))[:, np.isinf(stds)].any(1)
         errors = np.where(unbounded, np.inf, np.linalg.norm(slopes * np.nan_to_num(stds, posinf=0.0), axis=1))
-        return FitResult(
-            *jax.tree.map(np.asarray, (params, unravel_params(errors.astype(flat_params.dtype)))), float(likelihood)
-        )
+        params, errors = jax.tree.map(np.asarray, (params, unravel_params(jnp.asarray(errors, flat_params.dtype))))
+        return FitResult(params, errors, float(likelihood))
 
 
 def _differences(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -143,6 +143,7 @@ def _minimize(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], x: np
         x = x + better
     if not -gradient @ step < 1e-2:
         raise RuntimeError(
-            "fit found no maximum. Try other init_values or proper priors; a particle filter's likelihood is too rough for it."
+            "fit found no maximum. Try other init_values or proper priors; "
+            "a particle filter's likelihood is too rough for it."
         )
     return x, axes, np.where(curvature > 1e-6, 1 / np.sqrt(np.maximum(curvature, 1e-6)), np.inf)

@@ -46,8 +46,9 @@ def log_score(forecast: Estimates, outcomes: Any) -> np.ndarray:
     Missing entries are left out. For data that are not Gaussian, use `result.step_log_likelihood`.
 
     Example:
+        >>> noise = dsx.LTI_discrete(0, 0.5, 1, 0.5)
         >>> with dsx.Filter():
-        ...     result = dsx.condition(dsx.LTI_discrete(0, 0.5, 1, 0.5), obs_times=[0, 1], obs_values=[1, 2], predict_times=[2])
+        ...     result = dsx.condition(noise, obs_times=[0, 1], obs_values=[1, 2], predict_times=[2])
         >>> dsx.log_score(result.predicted_observations, [0.0]).round(3).tolist()
         [-0.919]
     """

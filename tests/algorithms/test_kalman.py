@@ -81,6 +81,17 @@ def test_long_unstable_and_large_models(states, sensors, radius, missing):
         close(result.smoothed.mean[:20], dense(*parts(p), y[:60], precise=True).mean[:20], 1e-5)
 
 
+def test_a_series_long_enough_to_go_in_segments():
+    y = np.random.default_rng(0).normal(size=(1100, 40))
+    dynamics = lambda r: dsx.LTI_discrete(0.99, 0.01, np.ones((40, 1)), r)  # noqa: E731
+    value, gradient = jax.value_and_grad(lambda r: run(dynamics(r), y).log_likelihood)(1.5)
+
+    def oracle(r):
+        return kalman(0, 1, (0.99, 0, 0.01), (np.ones((40, 1)), 0, r[0] * np.eye(40)), y)[0]
+
+    close([value, gradient], [oracle([1.5]), *differences(oracle, [1.5])])
+
+
 def test_a_covariance_that_never_moves_is_not_taken_as_settled():
     y = np.random.default_rng(0).normal(size=200)
     gradient = jax.grad(lambda q: run(dsx.LTI_discrete(1, q, 1, 1, initial_cov=0), y).log_likelihood)(0.0)

@@ -3,22 +3,21 @@
 import sys
 
 import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from numpyro.infer.util import log_density
 
-jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)
-jax.config.update("jax_enable_x64", True)
-if sys.argv[1:]:
-    address = f"127.0.0.1:{sys.argv[1]}"
-    jax.distributed.initialize(address, num_processes=2, process_id=int(sys.argv[2]), coordinator_bind_address=address)
+import dynx as dsx
 
 
 def main():
-    import numpy as np
-    import numpyro
-    import numpyro.distributions as dist
-    from jax.sharding import AxisType, NamedSharding, PartitionSpec
-    from numpyro.infer.util import log_density
-
-    import dynx as dsx
+    jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)
+    jax.config.update("jax_enable_x64", True)
+    if sys.argv[1:]:
+        address = f"127.0.0.1:{sys.argv[1]}"
+        jax.distributed.initialize(address, 2, process_id=int(sys.argv[2]), coordinator_bind_address=address)
 
     rng = np.random.default_rng(0)
     y, slopes = rng.normal(size=(8, 12, 1)), rng.uniform(size=8)
@@ -60,4 +59,5 @@ def main():
         assert numpyro.diagnostics.split_gelman_rubin(mcmc.get_samples(group_by_chain=True)["noise"]) < 1.2
 
 
-main()
+if __name__ == "__main__":
+    main()

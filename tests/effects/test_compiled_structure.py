@@ -50,7 +50,7 @@ def test_the_loops_over_time_are_native(function):
     bodies = computations(text)
     for name in re.findall(r"body=%([\w.\-]+)", text):
         assert not re.search(r"custom-call\(|kind=kCustom| dot\(", bodies[name]), "a loop calls a library"
-        if "dynamic-update-slice" in bodies[name] and " call(" not in bodies[name]:
+        if "dynamic-update-slice" in bodies[name] and not re.search(r" (call|while)\(", bodies[name]):
             assert "[5000" not in bodies[name], "an innermost loop touches arrays as long as the series"
     assert "xla_cpu_small_call" in text
 
@@ -63,5 +63,8 @@ def test_a_million_steps_need_under_a_gigabyte(missing):
 
 
 def test_importing_dynx_leaves_the_slow_libraries_for_later():
-    check = "import sys, dynx; print([m for m in ('pandas', 'matplotlib', 'arviz', 'diffrax', 'xarray', 'narwhals') if m in sys.modules])"
+    check = (
+        "import sys, dynx; "
+        "print([m for m in ('pandas', 'matplotlib', 'arviz', 'diffrax', 'xarray', 'narwhals') if m in sys.modules])"
+    )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "[]"

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -176,8 +177,6 @@ def test_sharding_over_devices_and_parallel_chains():
 
 
 def test_sharding_over_two_processes():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     workers([port, 0], [port, 1])

@@ -1,5 +1,7 @@
 """Gaps, forecasts, controls and clocks."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,8 +45,7 @@ def test_time_controls_gaps_repeats_and_forecasts_in_every_method(config, tolera
 
     rows = [-1, 0, 1, 1, 2, 3, 4, 5, 6, 7, 8]
     moves = [
-        (0.5 + 0.05 * t, np.sin(t) + u[t], 0.49) if later > t else (1, 0, 0)
-        for t, later in zip(rows, rows[1:], strict=False)
+        (0.5 + 0.05 * t, np.sin(t) + u[t], 0.49) if later > t else (1, 0, 0) for t, later in itertools.pairwise(rows)
     ]
     observed, predicted, everything = [1, 2, 3, 6, 7], [0, 5, 10], np.full(len(rows), np.nan)
     everything[observed] = y

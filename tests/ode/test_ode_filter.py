@@ -171,7 +171,9 @@ def test_a_dae_with_a_force_equals_its_ode():
 
 
 @pytest.mark.parametrize(
-    "handler", [dsx.ODEFilter(7, step_size=1e-4, smooth=True), dsx.ODEFilter(11, smooth=True)], ids=["7", "11"]
+    "handler",
+    [dsx.ODEFilter(7, step_size=1e-4, smooth=True), dsx.ODEFilter(11, rtol=1e-7, smooth=True)],
+    ids=["7", "11"],
 )
 def test_high_orders_stay_finite(handler):
     dynamics = ode_model(np.array([2.0, 0]), lambda x, u, t: jnp.array([x[1], (1 - x[0] ** 2) * x[1] - x[0]]), position)

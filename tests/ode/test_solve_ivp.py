@@ -131,7 +131,7 @@ STIFF = {
 @pytest.mark.parametrize("name", STIFF)
 def test_the_bari_test_set(name, table):
     problem, fun, start, options = STIFF[name]
-    rows = table("ref_ivp_end_values.csv").query("problem == @problem")
+    rows = table("ref_ivp_end_values.csv", index_col="problem").loc[problem]
     end = rows["t_end"].iloc[0]
     np.testing.assert_allclose(
         dsx.solve_ivp(fun, (0, end), start, t_eval=[end], rtol=1e-8, **options).mean[0], rows["value"], rtol=1e-4

@@ -164,7 +164,8 @@ def _stage(site: Site, ranks: dict[str, int], control_dim: int) -> tuple[Staged,
         for name, rank in ranks.items()
     }
     # NumPyro would refuse a singular covariance. Parameters are checked by the filter, traced ones too.
-    with numpyro.validation_enabled(False):
+    # The program is staged with no mesh, so that it can run under any.
+    with numpyro.validation_enabled(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return stage(system, example), built[0]
 
 

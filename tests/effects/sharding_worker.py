@@ -29,7 +29,7 @@ def main():
             a = numpyro.sample("a", dist.Uniform())
             dsx.sample(
                 "f",
-                dsx.batched(lambda a: dsx.LTI_discrete(a, 1, 1, noise**2), a=a),
+                dsx.batched(lambda a: dsx.LTI_discrete(a * np.eye(2, k=1), noise**2, [1, 1], 1), a=a),
                 obs_times=np.arange(12),
                 obs_values=y,
             )

@@ -27,7 +27,7 @@ from numpyro.infer import MCMC, NUTS, init_to_median
 import dynx as dsx
 
 POPULATION, RECOVERY, FATALITY = 17.5e6, 0.2, 0.05
-DRAWS = 40 if "--quick" in sys.argv else 300
+DRAWS = 40 if "--quick" in sys.argv else 200
 
 
 def drift(x, u, t, transmission):

@@ -83,10 +83,10 @@ except (OSError, ValueError) as error:
 if options.show_data:
     parser.exit(0, print(log_counts.to_csv()))
 
-draws, keys = 20 if options.quick else 300, jax.random.split(jax.random.key(0), 3)
+draws, keys = 20 if options.quick else 200, jax.random.split(jax.random.key(0), 3)
 guide = AutoMultivariateNormal(model, init_loc_fn=init_to_median)
 fitted = SVI(model, guide, numpyro.optim.Adam(lambda i: 0.1 / (1 + i / 50)), Trace_ELBO()).run(
-    keys[0], 5 * draws, log_counts
+    keys[0], 60 + 2 * draws, log_counts
 )
 start = numpyro.infer.init_to_value(values=guide.median(fitted.params))
 kernel = NUTS(model, init_strategy=start, dense_mass=True, inverse_mass_matrix=0.01 * jnp.eye(5), step_size=0.5)

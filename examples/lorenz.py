@@ -37,7 +37,7 @@ truth = Predictive(dsx.Simulator()(model), {"rho": np.array([28.0])})(jax.random
 mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=DRAWS, num_samples=DRAWS)
 mcmc.run(jax.random.key(0), TIMES, truth["lorenz"][0])
 idata = dsx.to_arviz(mcmc, model, TIMES, truth["lorenz"][0])
-print(az.summary(idata, kind="stats"))
+print(az.summary(idata, kind="stats", round_to=3))
 
 axes = dsx.plot.states(idata, label="posterior")
 for ax, path in zip(axes, truth["lorenz_states"][0, 0].T, strict=True):

@@ -51,7 +51,7 @@ start = init_to_value(
 mcmc = MCMC(NUTS(model, init_strategy=start, dense_mass=True), num_warmup=DRAWS, num_samples=DRAWS)
 mcmc.run(jax.random.key(0))
 idata = dsx.to_arviz(mcmc, model, predict_times=pelts["year"].max() + np.linspace(0, 12, 49))
-print(az.summary(idata, kind="stats"))
+print(az.summary(idata, kind="stats", round_to=3))
 
 dsx.plot.forecast(idata)[0].set(title="Pelts, in thousands")
 plt.savefig("lynx_hare.png")

@@ -59,7 +59,7 @@ def model(predict_times=None):
 mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=DRAWS, num_samples=DRAWS)
 mcmc.run(jax.random.key(0))
 idata = dsx.to_arviz(mcmc, model, predict_times=np.linspace(0, 25, 101))
-print(az.summary(idata, var_names=["log_ke", "log_ka", "sd_ka", "log_cl", "sd_cl", "noise"], kind="stats"))
+print(az.summary(idata, var_names=["log_ke", "log_ka", "sd_ka", "log_cl", "sd_cl", "noise"], kind="stats", round_to=3))
 
 figure, axes = plt.subplots(3, 4, sharex=True, sharey=True, figsize=(10, 6), layout="constrained")
 for ax, subject in zip(axes.flat, doses.index, strict=True):

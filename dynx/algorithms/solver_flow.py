@@ -104,12 +104,32 @@ class SolverFlow(Flow):
         equation = Equation(along(self.equation), inputs.dt, self.equation_order, self.mass, self.algebraic, invariants)
         return equation, start[: self.equation.abstract.size * self.equation_order]
 
+    def _noise_reach(self, start: Array, inputs: Inputs) -> Array:
+        """On the low side of the spread that the forces add to each entry over the gap."""
+        if self.field.noise is None or not self.solver.adaptive:
+            return jnp.zeros_like(start)
+        field, at, gap = lax.stop_gradient((self.field, (start, inputs.u, inputs.t), inputs.dt))
+        jacobian, reach = jax.jacfwd(field.drift)(*at), jnp.zeros_like(start)
+        time = 1 / (2 * fastest_rate(jacobian) + 1 / gap)
+        term = field.noise(*at).factor * jnp.sqrt(time)
+        for k in range(1, 4):
+            term = jacobian @ term * (time / k)
+            reach = jnp.where(reach > 0, reach, jnp.sqrt((term**2).sum(1) / (2 * k + 1)))
+        return reach
+
     def _march(self, belief: Gaussian, inputs: Inputs) -> tuple[Equation, Control, Path]:
         (equation, x), size = self.problem(belief.mean, inputs), len(belief.mean)
         nothing = LinearStep(jnp.zeros((size, size)), jnp.zeros(size), jnp.zeros((size, size)))
         # One evaluation a step can miss a feature in time, so a drift that uses t gets more steps.
         first, longest = (1.0, 1.0) if self.field.is_autonomous else (0.037, 0.17)
-        loop = self.solver.start(equation, x, nothing, self.solver.no_spread(equation, x), first)
+        loop = self.solver.start(
+            equation,
+            x,
+            nothing,
+            self.solver.no_spread(equation, x),
+            first,
+            self._noise_reach(belief.mean, inputs)[: len(x)],
+        )
         follower, until = _Sensitivity(self, equation, belief, inputs), jnp.where(inputs.t_next > inputs.t, 1.0, 0.0)
         return equation, *self.solver.march(equation, follower, *loop, until, longest)
 

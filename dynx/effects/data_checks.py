@@ -29,7 +29,9 @@ def _refuse_where(record: Record, values: np.ndarray, bad: np.ndarray, message: 
 def shape_observations(record: Record, times: Any, sensors: int, plates: Plates, is_panel: bool) -> Any:
     """`obs_values` as `(..., T, sensors)`."""
     values, length = record.values, times.shape[-1]
-    by_series = plates.fits(values.shape[:-1]) if plates.shape else is_panel or times.ndim > 1 or len(record.series or ()) > 1
+    by_series = (
+        plates.fits(values.shape[:-1]) if plates.shape else is_panel or times.ndim > 1 or len(record.series or ()) > 1
+    )
     if (
         sensors == 1
         and values.shape[-1:] == (length,)

@@ -116,12 +116,12 @@ class Solver(Node):
         return Spread(cov, cov, jnp.zeros(size), jnp.zeros(()), jnp.zeros(()))
 
     def start(
-        self, equation: Equation, state: Array, carried: Any, spread: Spread, first: float
+        self, equation: Equation, state: Array, carried: Any, spread: Spread, first: float, noise: Any = 0.0
     ) -> tuple[Control, Path]:
         """The loop's state at time 0; an adaptive solve first tries the step `first`."""
         rows = equation.taylor_rows(state, self.order)
         step = jnp.asarray(first) if self.adaptive else 1 / self.fixed_count(equation.span)
-        tolerance = Tolerance(self.rtol, self.atol, state, jnp.zeros_like(state))
+        tolerance = Tolerance(self.rtol, self.atol, state, jnp.zeros_like(state), noise)
         zero, one = jnp.zeros(()), jnp.ones(())
         control = Control(zero, one, step, one, zero, step < 1e-8, tolerance, spread if self.adaptive else None)
         return control, Path(rows, carried, None if self.adaptive else spread)

@@ -14,13 +14,15 @@ class Tolerance(NamedTuple):
     """The error allowed in each entry of the state.
 
     With no `atol` it is free of units: `rtol` times the smaller of the entry's size and how far it has
-    moved, so that a small motion about a large offset is resolved.
+    moved, so that a small motion about a large offset is resolved. To that is added a small share of
+    `noise`, the spread that random forces give the entry, beside which a finer solve would show nothing.
     """
 
     rtol: Any
     atol: Any
     start: Array
     moved: Array
+    noise: Any
 
     def after(self, state: Array) -> "Tolerance":
         """The tolerance once the solution has reached `state`."""
@@ -30,7 +32,10 @@ class Tolerance(NamedTuple):
         """The size of a step's error; 1 is just acceptable."""
         size, moved = jnp.maximum(abs(before), abs(after)), self.after(after).moved
         if self.atol is None:
-            allowed = self.rtol * jnp.clip(moved, 1e-5 * size, size) + 1e-14 * (abs(self.start) + moved).max()
+            allowed = (
+                self.rtol * (jnp.clip(moved, 1e-5 * size, size) + 200 * self.noise)
+                + 1e-14 * (abs(self.start) + moved).max()
+            )
             # No relative error is small at the instant that an entry leaves zero.
             allowed += jnp.where((self.moved == 0) & (before == 0), 1e-9 * size / h, 0.0)
         else:

@@ -15,6 +15,8 @@ from dynx.tracing.loops import partition
 
 _double_call = Primitive("double_call")
 _double_call.multiple_results = True
+# Its lowering expands any high-level primitives in the program, so JAX need not do that first.
+_double_call.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 
 
 def call_in_double(jitted: Any, *args: Any, dynamic: Any) -> Any:

@@ -1,7 +1,7 @@
 """Keep small loops in one native function on the CPU.
 
 XLA compiles a loop as one function only if it calls no library: no Eigen product, no LAPACK routine,
-no reduction of 4,096 elements or more. Otherwise it dispatches each operation by itself, ten to fifty
+no log Γ, no reduction of 4,096 elements or more. Otherwise it dispatches each operation by itself, ten to fifty
 times slower. `native` rewrites small products and factorizations, in dynx's code and the user's, into
 elementwise arithmetic. It runs after differentiation, so the backward pass gains too.
 """
@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from dynx.tracing.gamma import digamma, log_gamma
 from dynx.tracing.windows import window_length, windowed_scan
 
 _LIBRARY_REDUCTION, _VECTOR = 4096, 8
@@ -52,7 +53,8 @@ def _rewrite_equation(eqn: Any) -> Any:
             return eqn.replace(primitive=call.primitive, params=call.params)
     eqn = eqn.replace(params={name: _rewrite(value) for name, value in eqn.params.items()})
     if eqn.primitive.name == "scan" and (window := window_length(eqn)):
-        call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
+        with eqn.ctx.manager:
+            call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
         return eqn.replace(primitive=call.primitive, params=call.params)
     return eqn
 
@@ -106,6 +108,10 @@ def _outer_sum(a: Array, b: Array) -> Array:
     return lax.optimization_barrier(total)[..., :width] if is_large else total
 
 
+def _is_short(x: Any, **_: Any) -> bool:
+    return bool(x.size <= 256)
+
+
 def _is_small_factor(a: Any, *_: Any, **__: Any) -> bool:
     return 0 < a.shape[-1] <= _LARGEST_FACTOR
 
@@ -140,4 +146,6 @@ _KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Array]]] = {
     "dot_general": (_is_small_product, _product),
     "cholesky": (_is_small_factor, _cholesky),
     "triangular_solve": (_is_small_factor, _triangular_solve),
+    "lgamma": (_is_short, log_gamma),
+    "digamma": (_is_short, digamma),
 }

@@ -64,8 +64,12 @@ def fit(
     if method not in ("map", "mle"):
         raise ValueError(f'method must be "map" or "mle", got {method!r}.')
     with jax.enable_x64(True):
-        started = handlers.substitute(handlers.seed(model, 0), data=init_values or {})
-        sites = handlers.trace(handlers.substitute(started, substitute_fn=init_to_median)).get_trace(*args, **kwargs)
+        given = init_values or {}
+        started = handlers.substitute(
+            handlers.seed(model, 0),
+            substitute_fn=lambda site: given[site["name"]] if site.get("name") in given else init_to_median(site),
+        )
+        sites = handlers.trace(started).get_trace(*args, **kwargs)
         free = {name: site for name, site in sites.items() if _is_free(site)}
         if not free or any(_support(site).is_discrete for site in free.values()):
             raise ValueError(

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 import pytest
 
 import dynx as dsx
-from tests.helpers import lorenz, ode_model, run
+from tests.helpers import ar1_model, lorenz, ode_model, run
 
 
 def linear(p, y, size=4):
@@ -36,6 +36,10 @@ def ode(p, y):
     return run(ode_model(p[1:], lambda x, u, t: p[0] * x * (1 - x[::-1])), y, dsx.ODEFilter()).log_likelihood
 
 
+def counts(p, y):
+    return run(ar1_model(lambda x, u, t: dist.NegativeBinomial2(jnp.exp(x), p[0])), y[:, 0]).log_likelihood
+
+
 def computations(text):
     return {match[1]: match[2] for match in re.finditer(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S)}
 
@@ -44,7 +48,7 @@ def computations(text):
     jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12),
     reason="older and other back ends have other rules",
 )
-@pytest.mark.parametrize("function", [linear, euler, ode])
+@pytest.mark.parametrize("function", [linear, euler, ode, counts])
 def test_the_loops_over_time_are_native(function):
     text = jax.jit(jax.value_and_grad(function)).lower(jnp.ones(3), np.zeros((5000, 2))).compile().as_text()
     bodies = computations(text)

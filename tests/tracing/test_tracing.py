@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 
 from dynx.tracing.degree import AFFINE, CONSTANT, NONLINEAR
@@ -96,6 +97,13 @@ def test_native_rewrites_keep_the_values():
         *(jax.tree.leaves(jax.jit(f)(*args)) for f in (lambda *a: native(function, *a), function)), strict=True
     ):
         close(actual, expected, 1e-11)
+
+
+def test_gamma_functions():
+    x = np.array([1e-300, 1e-9, 0.3, 1, 2, 7.5, 9.999, 10, 55.5, 1e6, 1e200, -0.4, -12.7])
+    for ours, theirs in [(lax.lgamma, scipy.special.gammaln), (lax.digamma, scipy.special.digamma)]:
+        np.testing.assert_allclose(native(ours, x), theirs(x), rtol=1e-14, atol=2e-14)
+    assert np.isposinf(native(lax.lgamma, np.array([0.0, -3, np.inf]))).all()
 
 
 @pytest.mark.parametrize("count", [0, 5, 300])

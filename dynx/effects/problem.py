@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from dynx.algorithms.protocol import FilterConfig
+from dynx.algorithms.repeated import Repeated
 from dynx.algorithms.series import Inputs, Series, Step, previous_row
 from dynx.algorithms.system import System
 from dynx.effects.stack import no_handlers
@@ -57,6 +58,8 @@ class Problem(Node):
         """The run of a problem with no batch axes."""
         params, timeline, values, controls, previous, number = self.own
         system, times = self.family(params), jnp.asarray(timeline.times)
+        if timeline.repeated_step is not None:
+            system = system.replace(transition=Repeated(system.transition, timeline.repeated_step, system.categories))
         y = jnp.asarray(values, float)
         if not timeline.direct:
             y = jnp.full((len(times), y.shape[1]), jnp.nan).at[timeline.observed].set(y, mode="drop")
@@ -77,6 +80,9 @@ class Problem(Node):
         )
         key = jax.random.fold_in(self.key, number)
         series = Series(rows, timeline.spacing, key, self.complete and timeline.direct, timeline.regular, previous)
+        if system.regimes and timeline.repeated_step is not None:
+            # Regimes switch at each step, so their steps cannot be merged.
+            timeline = timeline.replace(valid=timeline.valid & (gaps < 1.5 * timeline.repeated_step).all())
         valid = timeline.valid & ~jnp.isinf(y).any() & (u is None or jnp.isfinite(u).all())
         return Run(
             self.config,

@@ -88,9 +88,9 @@ def choose_stepping(site: Site, model: DynamicalModel, system: System, times: Si
         dt = site.previous.dt if model.dt is None and site.previous else model.dt
         if in_days(dt) is not None:
             check_parameter("dt", in_days(dt))
-        return replace(
-            stepping, on_grid=True, dt=infer_dt(stepping, times.obs, times.predict, times.t0) if dt is None else dt
-        )
+        is_plain = dt is None and model.t0 is None and (times.predict is None or is_traced(times.predict))
+        dt = infer_dt(stepping, times.obs, times.predict, times.t0) if dt is None else dt
+        return replace(stepping, on_grid=True, dt=dt, one_step_a_row=is_plain)
     if not (site.scheme and model.is_continuous):
         return stepping
     if not isinstance(system.transition, Flow):

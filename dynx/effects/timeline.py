@@ -20,6 +20,7 @@ class Timeline(Node):
         observed, predicted: Row numbers. Those past the end fill up a ragged panel.
         control: For each row, which control is in force.
         spacing: The gap, if all gaps that are not zero are equal.
+        repeated_step: For traced gaps that may hold several fixed steps, the length of one.
         valid: False if traced times break a rule that would otherwise be an error.
         regular: Whether each row after the first moves.
         direct: Whether the rows are just the observations.
@@ -30,6 +31,7 @@ class Timeline(Node):
     predicted: Any
     control: Any
     spacing: Any
+    repeated_step: Any
     valid: Any
     regular: bool
     direct: bool
@@ -37,12 +39,16 @@ class Timeline(Node):
 
 @dataclass(frozen=True)
 class Stepping:
-    """How gaps are cut: on a grid of `dt`, by `max_step` and `substeps`, or not at all."""
+    """How gaps are cut: on a grid of `dt`, by `max_step` and `substeps`, or not at all.
+
+    `one_step_a_row`: the observation times are that grid, since `dt` and `t0` were taken from them.
+    """
 
     clock: Clock
     precision: float
     on_grid: bool = False
     dt: Any = None
+    one_step_a_row: bool = False
     max_step: Any = None
     substeps: int | None = None
 
@@ -164,7 +170,13 @@ def _build(stepping: Stepping, t0: Any, obs: Any, predict: Any, ctrl: Any) -> Ti
         predict = _snap(predict, extra, 0.25 * np.diff(extra).min(initial=1.0))
         ctrl = _snap(ctrl, extra, tolerance)
     else:
-        extra = xp.concatenate([t0[None], predict, xp.clip(ctrl[: 0 if stepping.on_grid else None], t0, wanted[-1])])
+        changes = ctrl
+        if stepping.on_grid:
+            # A fixed step reads the control at its start, so a change counts from the next step on.
+            dt = xp.asarray(in_days(stepping.dt), float)
+            changes = _snap(t0 + dt * xp.ceil((ctrl - t0) / dt - 2e-3), wanted, 2e-3 * dt)
+            ctrl = xp.minimum(ctrl, changes)
+        extra = xp.concatenate([t0[None], predict, xp.clip(changes, t0, wanted[-1])])
         if stepping.max_step is not None or stepping.substeps:
             merged = xp.concatenate([extra, obs])
             extra = xp.concatenate([extra, _subdivide(stepping, jnp.sort(merged) if traced else np.unique(merged))])
@@ -173,10 +185,13 @@ def _build(stepping: Stepping, t0: Any, obs: Any, predict: Any, ctrl: Any) -> Ti
     times = xp.sort(xp.concatenate([extra, obs]))
     observed = xp.arange(len(obs)) + xp.searchsorted(xp.sort(extra), obs, side="right")
 
-    steps, spacing = xp.diff(times), None
+    steps, spacing, repeated_step = xp.diff(times), None, None
     if stepping.on_grid and traced:
-        spacing = xp.asarray(in_days(stepping.dt), float)
-        valid &= ((steps == 0) | (abs(steps - spacing) <= 2e-3 * spacing + tolerance)).all()
+        valid &= (abs(steps - dt * xp.round(steps / dt)) <= 2e-3 * dt + tolerance).all() & (
+            steps < MOST_ROWS * dt
+        ).all()
+        valid &= not stepping.one_step_a_row or (gaps < 1.5 * dt).all()
+        spacing, repeated_step = (dt, None) if stepping.one_step_a_row and not len(predict) else (None, dt)
     elif not traced and len(moving := steps[steps > 0]):
         spacing = moving.mean() if np.ptp(moving) <= min(2 * tolerance, 1e-3 * moving.min()) else None
     elif not traced:
@@ -187,6 +202,7 @@ def _build(stepping: Stepping, t0: Any, obs: Any, predict: Any, ctrl: Any) -> Ti
         predicted=xp.searchsorted(times, predict, side="right") - 1,
         control=xp.searchsorted(ctrl, times, side="right") - 1 if len(ctrl) else None,
         spacing=spacing,
+        repeated_step=repeated_step,
         valid=xp.asarray(valid),
         regular=not traced and bool((steps > 0).all()),
         direct=not traced and len(times) == len(obs),
@@ -229,6 +245,7 @@ def _stack(timelines: list[Timeline], shape: tuple[int, ...]) -> Timeline:
         stacked("predicted", constant_values=MOST_ROWS),
         stacked("control", mode="edge"),
         stacked("spacing"),
+        None,
         stacked("valid"),
         regular=same_length and all(each.regular for each in timelines),
         direct=same_length and all(each.direct for each in timelines),

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from dynx.models.checks import as_array, as_matrix, as_vector, batch_hint, check_call
+from dynx.models.checks import accepted, as_array, as_matrix, as_vector, batch_hint, check_call
 from dynx.models.distributions import size_of
 from dynx.models.evolutions import ContinuousTimeStateEvolution, describe
 from dynx.models.starts import Deferred, Diffuse, Stationary
@@ -69,8 +71,8 @@ class DynamicalModel:
         ...     state_evolution=lambda x, u, t, t_next: dist.Normal(0.9 * x, 0.3),
         ...     observation_model=lambda x, u, t: dist.Poisson(jnp.exp(x)),
         ... )
-        >>> model.state_dim
-        1
+        >>> model.state_dim, model.observation_dim
+        (1, 1)
     """
 
     initial_condition: Any
@@ -118,6 +120,18 @@ class DynamicalModel:
         if isinstance(start, Diffuse):
             return start.dim + (0 if start.rest is None else size_of(start.rest))
         return size_of(start) if isinstance(start, dist.Distribution | Deferred) else start.size
+
+    @property
+    def observation_dim(self) -> int:
+        """The number of sensors. With controls, this needs `control_dim`."""
+        is_categorical = isinstance(self.initial_condition, dist.CategoricalProbs | dist.CategoricalLogits)
+        x, u = (
+            jnp.zeros((), int) if is_categorical else jnp.zeros(self.state_dim or 1),
+            jnp.zeros(self.control_dim or 0),
+        )
+        extras = dict.fromkeys(getattr(self.state_evolution, "forces", ()), 0.0) | {"regime": 0}
+        extras = accepted(self.observation_model, extras, 3)
+        return size_of(jax.eval_shape(lambda: self.observation_model(x, u if len(u) else None, 0.0, **extras)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,6 +9,7 @@ import statsmodels.api as sm
 import dynx as dsx
 from tests.helpers import KEY, close, differences, linear_model, run
 from tests.oracles.dense import dense, discretize, kalman
+from tests.oracles.extended import discrete_step, extended_smoother
 
 
 def random_parts(states, sensors, radius=0.9):
@@ -78,7 +79,13 @@ def test_long_unstable_and_large_models(states, sensors, radius, missing):
     close(gradient, differences(lambda p: kalman(*parts(p), y)[0], p), 1e-7)
     if states == 4:
         assert np.linalg.eigvalsh(result.smoothed.cov).min() > 0
-        close(result.smoothed.mean[:20], dense(*parts(p), y[:60], precise=True).mean[:20], 1e-5)
+    if not missing:
+        m0, P0, (A, b, Q), (H, d, R) = parts(p)
+        _, means, covs = extended_smoother(
+            m0, P0, discrete_step(lambda x: A @ x + b, Q), lambda x: H @ x + d, R, range(200), y
+        )
+        close(result.smoothed.mean, means)
+        close(result.smoothed.cov, covs)
 
 
 def test_a_series_long_enough_to_go_in_segments():

@@ -142,6 +142,28 @@ def test_traced_times_and_data():
 
 
 @pytest.mark.parametrize(
+    "dynamics",
+    [
+        dsx.DynamicalModel(
+            dist.Normal(), lambda x, u, t, t1: dist.Normal(jnp.sin(x + t) + u), lambda x, u, t: dist.Normal(x + u), dt=1
+        ),
+        dsx.HMM([[0.8, 0.2], [0.3, 0.7]], dist.Normal(jnp.arange(2.0)), dt=1, t0=-2),
+    ],
+    ids=["UKF", "HMM"],
+)
+def test_traced_gaps_take_several_steps(dynamics):
+    def ours(times, later):
+        result = run(
+            dynamics, Y[:4], times=times, predict_times=later, ctrl_times=[-2, 2.5, 7], ctrl_values=[1.0, -1, 2]
+        )
+        return result.log_likelihood, result.predicted.mean, result.predicted.cov
+
+    times = np.array([0.0, 1, 5, 7]), np.array([3.0, 12])
+    for traced, known in zip(jax.jit(ours)(*times), ours(*times), strict=True):
+        close(traced, known)
+
+
+@pytest.mark.parametrize(
     "handler", [dsx.Smoother(), dsx.Filter(dsx.PFConfig(10)), dsx.Filter(dsx.KFConfig(parallel=True))]
 )
 def test_the_trace_does_not_grow_with_the_series(handler):

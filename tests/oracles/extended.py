@@ -43,6 +43,7 @@ def extended_smoother(mean, cov, step, h, R, times, y):
         total += multivariate_normal.logpdf(row, h(mean), S)
         K = np.linalg.solve(S, H @ cov).T
         mean, cov = mean + K @ (row - h(mean)), cov - K @ S @ K.T
+        cov = (cov + cov.T) / 2
         filtered.append((mean, cov))
     smoothed = [filtered[-1]]
     for (mean, cov), (next_mean, next_cov, slope) in zip(filtered[-2::-1], predicted[::-1], strict=True):

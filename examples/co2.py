@@ -31,14 +31,12 @@ print(
     f"{dsx.log_score(forecast, held_out).mean():.3f}"
 )
 
-same = sm.tsa.UnobservedComponents(
-    past, "lltrend", freq_seasonal=[{"period": WEEKS_A_YEAR, "harmonics": 3}], use_exact_diffuse=True
-)
-same.ssm.tolerance_diffuse = 0
-print(
-    f"Log-likelihood {estimate.log_likelihood:.4f}; "
-    f"statsmodels {same.loglikeobs(estimate.params['scales'] ** 2).sum():.4f}"
-)
+# statsmodels' exact diffuse start loses accuracy on such slow harmonics, so it gets a wide one here.
+season = [{"period": WEEKS_A_YEAR, "harmonics": 3}]
+same = sm.tsa.UnobservedComponents(past - past.dropna().iloc[0], "lltrend", freq_seasonal=season, loglikelihood_burn=0)
+same.ssm.initialize_approximate_diffuse(1e6)
+theirs = same.loglike(estimate.params["scales"] ** 2) + same.k_states / 2 * np.log(1e6)
+print(f"Log-likelihood {estimate.log_likelihood:.4f}; statsmodels {theirs:.4f}")
 
 figure = plt.figure(figsize=(10, 8), layout="constrained")
 axes = figure.subplot_mosaic("ffff;ttss;rrab", height_ratios=[1.6, 1, 1])

@@ -119,14 +119,14 @@ def hermite_grid(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return (weights / weights.sum())[index].prod(1), nodes[index]
 
 
-def _grid(centre: Array, scale: Array, count: int) -> tuple[Array, Array]:
+def _grid(centre: Array, scale: Array, radius: Array, count: int) -> tuple[Array, Array]:
     """Nodes about `centre`, and the log of the volume that each stands for."""
     if len(centre) > 1:
         weights, unit = hermite_grid(len(centre), count)
         log_volumes = np.log(weights) + ((unit**2).sum(1) + len(centre) * LOG_2PI) / 2
         return centre + unit @ scale.T, log_volumes + jnp.log(diagonal(scale)).sum()
     # In one direction the trapezoid rule under sinh resolves a sharp peak and still covers heavy tails.
-    reach = jnp.arcsinh((abs(centre[0]) + 8) / scale[0, 0])
+    reach = jnp.arcsinh(jnp.minimum(radius, abs(centre[0]) + 8) / scale[0, 0])
     growth = jnp.exp(np.linspace(-1, 1, count) * reach)
     volumes = scale[0, 0] * (growth + 1 / growth) * reach / (count - 1)
     return centre + scale * (growth - 1 / growth)[:, None] / 2, jnp.log(volumes)
@@ -138,8 +138,8 @@ def _adapt(log_likelihood: Callable[[Array], Array], size: int, count: int) -> t
     power, shift, stretch = (2, 1.5, 2.0) if size == 1 else (1, 0.5, 1.25)
 
     def refine(carry: Any) -> Any:
-        centre, scale, attempts = carry[:3]
-        nodes, log_volumes = _grid(centre, scale, count)
+        centre, scale, radius, attempts = carry[:4]
+        nodes, log_volumes = _grid(centre, scale, radius, count)
         log_prior = -((nodes**2).sum(1) + size * LOG_2PI) / 2
         log_density = log_prior + log_likelihood(nodes)
         usable = jnp.isfinite(log_density)
@@ -152,13 +152,19 @@ def _adapt(log_likelihood: Callable[[Array], Array], size: int, count: int) -> t
         new_scale = jnp.linalg.cholesky(power * cov + blur @ blur.T)
         ratio = diagonal(inverse @ new_scale)
         settled = ((moved < shift) & (ratio < stretch).all() & (ratio > 1 / stretch).all()) | ~usable.any()
+        # Nodes are not spent beyond the last one that has any mass.
+        mass = jnp.where(usable, log_density + log_volumes, -jnp.inf)
+        extent = abs(nodes[:, 0] - mean[0]) + 2 * jnp.exp(log_volumes)
+        radius = jnp.maximum(jnp.where(mass > mass.max() - 25, extent, 0.0).max(), 10 * new_scale[0, 0])
+        radius = jnp.where(jnp.maximum(mass[0], mass[-1]) > mass.max() - 25, jnp.inf, radius)
+        settled &= (size > 1) | (abs(nodes - mean).max() < 10 * radius) | ~usable.any()
         # Nodes where the law is not defined get no weight, and a position where it is, for the gradient.
         safe = jnp.where(usable[:, None], nodes, nodes[jnp.argmax(weights)])
         log_weights = jnp.where(usable | ~usable.any(), log_prior + log_volumes, -jnp.inf)
-        return mean, new_scale, jnp.where(settled, _MOST_ADAPTATIONS, attempts + 1), safe, log_weights
+        return mean, new_scale, radius, jnp.where(settled, _MOST_ADAPTATIONS, attempts + 1), safe, log_weights
 
-    start = (jnp.zeros(size), jnp.eye(size), 0, jnp.zeros((count**size, size)), jnp.zeros(count**size))
-    return lax.while_loop(lambda carry: carry[2] < _MOST_ADAPTATIONS, refine, start)[3:]
+    start = (jnp.zeros(size), jnp.eye(size), jnp.inf, 0, jnp.zeros((count**size, size)), jnp.zeros(count**size))
+    return lax.while_loop(lambda carry: carry[3] < _MOST_ADAPTATIONS, refine, start)[4:]
 
 
 def newton_observation(kernel: Kernel, mean: Array, centre: Array, step: Step) -> tuple[Conditional, Array]:

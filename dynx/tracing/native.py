@@ -53,8 +53,7 @@ def _rewrite_equation(eqn: Any) -> Any:
             return eqn.replace(primitive=call.primitive, params=call.params)
     eqn = eqn.replace(params={name: _rewrite(value) for name, value in eqn.params.items()})
     if eqn.primitive.name == "scan" and (window := window_length(eqn)):
-        with eqn.ctx.manager:
-            call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
+        call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
         return eqn.replace(primitive=call.primitive, params=call.params)
     return eqn
 

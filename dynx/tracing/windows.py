@@ -23,6 +23,8 @@ def window_length(eqn: Any) -> int | None:
     """How many steps of this `scan` to take at a time; `None` to leave it whole."""
     body = eqn.params["jaxpr"].jaxpr
     outer, inner = [*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars]
+    if any(v.aval.sharding.mesh.size > 1 for v in outer + inner):
+        return None  # tracing the body again would have to reproduce its sharded types
     rows = [v.aval for v, stacked in zip(inner, _stacked(outer, inner), strict=True) if stacked]
     longest = _WINDOW_BYTES // max([aval.size * aval.dtype.itemsize for aval in rows] + [1])
     length = eqn.params["length"]

@@ -17,18 +17,21 @@ Y = np.array([0.3, 1.2, np.nan, 1.9, 0.4, -0.6, -0.2, 0.9])
 
 @pytest.mark.parametrize("config", [dsx.PFConfig(20_000), dsx.EnKFConfig(20_000)], ids=["PF", "EnKF"])
 def test_convergence_to_the_dense_answer(config):
-    def ours(p):
-        return run(ar1_model(lambda x, u, t: dist.Normal(disguised(x), p[2]), p[0], p[1]), Y, config)
+    def build(p):
+        return ar1_model(lambda x, u, t: dist.Normal(disguised(x), p[2]), p[0], p[1])
 
     def oracle(p):
         return dense(0, 1, (p[0], 0, p[1] ** 2), (1, 0, p[2] ** 2), Y)
 
     p = np.array([0.8, 0.6, 0.5])
-    value, gradient = jax.value_and_grad(lambda p: ours(p).log_likelihood)(p)
-    assert abs(value - oracle(p).log_likelihood) < 0.06
-    close(gradient, differences(lambda p: oracle(p).log_likelihood, p), 0.1)
-    close(ours(p).smoothed.mean, oracle(p).mean, 0.03)
-    close(ours(p).joint(1, 3).cross_cov, oracle(p).cov[1, :, 3], 0.01)
+    # Each series of a panel has noise of its own, so these are sixteen independent estimates.
+    replicates = jax.value_and_grad(lambda p: run(dsx.batched(build, p=p), Y, config).log_likelihood.mean())
+    value, gradients = replicates(np.tile(p, (16, 1)))
+    assert abs(value - oracle(p).log_likelihood) < 0.02
+    close(gradients.sum(0), differences(lambda p: oracle(p).log_likelihood, p), 0.1)
+    result = run(build(p), Y, config)
+    close(result.smoothed.mean, oracle(p).mean, 0.03)
+    close(result.joint(1, 3).cross_cov, oracle(p).cov[1, :, 3], 0.01)
 
 
 def test_particles_with_missing_counts_and_a_transition_that_can_only_be_sampled():

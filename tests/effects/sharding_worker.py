@@ -20,7 +20,7 @@ def main():
         jax.distributed.initialize(address, 2, process_id=int(sys.argv[2]), coordinator_bind_address=address)
 
     rng = np.random.default_rng(0)
-    y, slopes = rng.normal(size=(8, 12, 1)), rng.uniform(size=8)
+    y, slopes = rng.normal(size=(8, 1500, 1)), rng.uniform(size=8)
 
     @dsx.Filter()
     def model(y):
@@ -30,7 +30,7 @@ def main():
             dsx.sample(
                 "f",
                 dsx.batched(lambda a: dsx.LTI_discrete(a * np.eye(2, k=1), noise**2, [1, 1], 1), a=a),
-                obs_times=np.arange(12),
+                obs_times=np.arange(y.shape[1]),
                 obs_values=y,
             )
 
@@ -44,7 +44,7 @@ def main():
             actual, text = compiled(params, sharded), compiled.lower(params, sharded).compile().as_text()
             actual = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(actual)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-10), actual, expected)
-        assert "f64[8,12" not in text, "a device holds all the series"
+        assert "f64[8,1500" not in text, "a device holds all the series"
 
     if not sys.argv[1:]:
         mcmc = numpyro.infer.MCMC(
@@ -55,7 +55,7 @@ def main():
             chain_method="parallel",
             progress_bar=False,
         )
-        mcmc.run(jax.random.key(0), y[:2])
+        mcmc.run(jax.random.key(0), y[:2, :20])
         assert numpyro.diagnostics.split_gelman_rubin(mcmc.get_samples(group_by_chain=True)["noise"]) < 1.2
 
 

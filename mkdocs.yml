@@ -13,7 +13,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_source: false, heading_level: 3, members: false, show_bases: false}
+          options: {show_root_heading: true, show_source: false, heading_level: 3, members: false, show_bases: false, docstring_options: {warnings: false}}
 nav:
   - First model: index.md
   - Handlers: handlers.md

@@ -35,7 +35,7 @@ mesh = jax.make_mesh((jax.device_count(),), ("series",))
 with jax.set_mesh(mesh):
     slopes, values = jax.device_put((np.zeros(SERIES, np.float32), np.asarray(values)), jax.P("series"))
     for _ in range(60):
-        slopes = climb(slopes, values)
+        slopes = climb(slopes, values).block_until_ready()
 print(
     f"{SERIES} series on {len(slopes.sharding.device_set)} devices; "
     f"error of the slopes {np.std(np.asarray(slopes) - truth):.3f}"

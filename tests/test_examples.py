@@ -50,7 +50,12 @@ CHECKS = {"covid_contact_rate": check_covid, "theophylline": check_theophylline,
 def test_example(script, tmp_path, data_file):
     arguments = [data_file(FILES[script.stem])] if script.stem in FILES else []
     done = subprocess.run(
-        [sys.executable, script, *arguments, "--quick"], cwd=tmp_path, capture_output=True, text=True, check=False
+        [sys.executable, script, *arguments, "--quick"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert (tmp_path / f"{script.stem}.png").stat().st_size > 10_000

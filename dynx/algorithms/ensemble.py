@@ -44,7 +44,7 @@ class EnKFConfig(FilterConfig):
     covariance: a `(d, d)` correlation matrix, or the half-width of a Gaspari–Cohn taper on the states'
     positions around a ring. The same `seed` gives the same estimate.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.EnKFConfig(n_members=20, inflation=1.05, localization=4.0))
     """
 

@@ -21,7 +21,7 @@ from dynx.models.checks import check_count
 class KFConfig(GaussianFilter):
     """The Kalman filter: exact, for linear Gaussian models. `parallel` runs it as an associative scan.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.KFConfig())
     """
 
@@ -65,7 +65,7 @@ class ApproximateFilter(GaussianFilter):
 class EKFConfig(ApproximateFilter):
     """The extended Kalman filter: linearize at the mean. Data that are not Gaussian go by quadrature.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.EKFConfig())
     """
 
@@ -86,7 +86,7 @@ def _refuse_blind_linearization(config: FilterConfig, observation: Kernel) -> No
 class IteratedEKFConfig(EKFConfig):
     """The EKF, relinearized `iterations` times: each update under a filter, the whole path under a smoother.
 
-    Example:
+    Examples:
         >>> handler = dsx.Smoother(dsx.IteratedEKFConfig(iterations=5))
     """
 
@@ -125,7 +125,7 @@ class UKFConfig(ApproximateFilter):
     The default `kappa`, `max(3 - d, 0)`, matches a Gaussian's fourth moments where no weight need be
     negative to do so.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.UKFConfig(alpha=1.0, beta=2.0, kappa=1.0))
     """
 
@@ -151,7 +151,7 @@ class QuadratureConfig(ApproximateFilter):
     The prediction is unscented. `n_nodes` is for each direction that the data depend on; by default
     it is 48 for one, 16 for two, and fewer for more.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.QuadratureConfig())
     """
 

@@ -42,7 +42,7 @@ def _log_product(a: Array, b: Array) -> Array:
 class HMMConfig(FilterConfig):
     """Exact inference for a categorical state. `parallel` runs it as an associative scan.
 
-    Example:
+    Examples:
         >>> handler = dsx.Smoother(dsx.HMMConfig())
     """
 

@@ -64,7 +64,7 @@ class PFConfig(FilterConfig):
     additive Gaussian noise and linear Gaussian sensors it uses the optimal proposal. The same `seed`
     gives the same estimate; `PMMH` is the sampler that is exact for it.
 
-    Example:
+    Examples:
         >>> handler = dsx.Filter(dsx.PFConfig(n_particles=2000))
     """
 

@@ -19,7 +19,7 @@ class FilterConfig(Node):
     A subclass is a frozen dataclass. It writes `init`, `predict`, `update` and `marginal` over a state
     of its choice, any pytree of arrays; `prepare` and `smooth` are optional.
 
-    Example:
+    Examples:
         >>> class TwoPoints(dsx.FilterConfig):
         ...     spread: float = 1.0
         >>> TwoPoints(2.0)

@@ -108,10 +108,11 @@ class SolverFlow(Flow):
         """On the low side of the spread that the forces add to each entry over the gap."""
         if self.field.noise is None or not self.solver.adaptive:
             return jnp.zeros_like(start)
-        field, at, gap = lax.stop_gradient((self.field, (start, inputs.u, inputs.t), inputs.dt))
-        jacobian, reach = jax.jacfwd(field.drift)(*at), jnp.zeros_like(start)
+        drift, noise = lax.stop_gradient((self.field.drift, self.field.noise))
+        at, gap = lax.stop_gradient(((start, inputs.u, inputs.t), inputs.dt))
+        jacobian, reach = jax.jacfwd(drift)(*at), jnp.zeros_like(start)
         time = 1 / (2 * fastest_rate(jacobian) + 1 / gap)
-        term = field.noise(*at).factor * jnp.sqrt(time)
+        term = noise(*at).factor * jnp.sqrt(time)
         for k in range(1, 4):
             term = jacobian @ term * (time / k)
             reach = jnp.where(reach > 0, reach, jnp.sqrt((term**2).sum(1) / (2 * k + 1)))

@@ -38,7 +38,7 @@ def _collapse(weights: Array, laws: Gaussian) -> Gaussian:
 class SwitchingConfig(FilterConfig):
     """Moment matching for a model with `regimes`. `within` is the Gaussian filter used in each regime.
 
-    Example:
+    Examples:
         >>> handler = dsx.Smoother(dsx.SwitchingConfig())
     """
 

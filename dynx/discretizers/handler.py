@@ -16,7 +16,7 @@ class Discretizer(Handler):
     `discretize` is any function from the one to the other. Each gap is cut into equal steps: at least
     `substeps`, and none longer than `max_step`. With neither, it is one step.
 
-    Example:
+    Examples:
         >>> with dsx.Filter(), dsx.Discretizer(dsx.euler_maruyama, max_step=0.01):
         ...     result = dsx.condition(dsx.LTI_continuous(-1, 1, 1, 0.1), obs_times=[0, 1], obs_values=[0.3, 0.1])
     """

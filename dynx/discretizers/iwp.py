@@ -15,7 +15,7 @@ class IWP(Node):
     Under `Filter(EKFConfig())` or `Smoother()` it is the fixed-step `ODEFilter`, whose `method` and
     `calibration` it takes.
 
-    Example:
+    Examples:
         >>> handler = dsx.Discretizer(dsx.IWP(order=3), substeps=16)
     """
 

@@ -48,7 +48,7 @@ def euler_maruyama(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolut
     The result also takes many time points at once: `x` `(d, T)`, `u` `(c, T)` and times `(T,)` give one
     Gaussian with batch shape `(T,)`.
 
-    Example:
+    Examples:
         >>> step = dsx.euler_maruyama(dsx.ContinuousTimeStateEvolution(lambda x, u, t: -x, 1.0))
         >>> step(jnp.array([2.0]), None, 0.0, 0.25).mean.tolist()
         [1.5]
@@ -69,7 +69,7 @@ def _checked_exact_step(evolution: FirstOrderEvolution, x: Array, u: Any, t_now:
 def exact_linear(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolution:
     """The exact transition of a linear, time-invariant SDE, over a gap of any length.
 
-    Example:
+    Examples:
         >>> handler = dsx.Discretizer(dsx.exact_linear)
     """
     return _scheme(_checked_exact_step, cte)
@@ -78,7 +78,7 @@ def exact_linear(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolutio
 def local_linearization(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolution:
     """The exact transition of the SDE linearized at the start of each step (Shoji and Ozaki).
 
-    Example:
+    Examples:
         >>> handler = dsx.Discretizer(dsx.local_linearization, max_step=0.1)
     """
     return _scheme(tangent_step, cte)
@@ -87,7 +87,7 @@ def local_linearization(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateE
 def moment_matching(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolution:
     """The Gaussian that the moment equations give, integrated with error control.
 
-    Example:
+    Examples:
         >>> handler = dsx.Discretizer(dsx.moment_matching)
     """
     return MomentEvolution(first_order(cte))

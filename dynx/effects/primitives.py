@@ -123,7 +123,7 @@ def sample(
         group: The column of a long table that says which series each row is of.
         previous: An earlier result to go on from. The likelihood is then that of the new data given the old.
 
-    Example:
+    Examples:
         >>> @dsx.Filter()
         ... def model(times, values=None):
         ...     noise = numpyro.sample("noise", dist.HalfNormal(1.0))
@@ -189,7 +189,7 @@ def condition(
 ) -> Result:
     """`sample` with no NumPyro site: plain JAX, fit for `jit`, `grad` and `vmap`. A `Simulator` needs `rng_key`.
 
-    Example:
+    Examples:
         >>> with dsx.Filter():
         ...     result = dsx.condition(dsx.LTI_discrete(1, 1, 1, 1), obs_times=[0, 1], obs_values=[1.0, 2.0])
         >>> round(float(result.log_likelihood), 3)
@@ -221,7 +221,7 @@ def simulate(
 
     A continuous model is integrated accurately, or by the `Discretizer` if one is active.
 
-    Example:
+    Examples:
         >>> dynamics = dsx.LTI_continuous(-1, 1, 1, 0.1)
         >>> dsx.simulate(dynamics, rng_key=jax.random.key(0), predict_times=[0, 1, 5]).states.shape
         (1, 3, 1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -105,32 +106,31 @@ class Problem(Node):
         varies = [math.prod(leaf.shape[: len(shape)]) > 1 for leaf in jax.tree.leaves(self.own)]
         varying, _ = partition(self.own, varies)
         shared, rebuild_shared = partition(self.own, [not flag for flag in varies])
-        rebuild = partition(rebuild_shared([leaf[(0,) * len(shape)] if shape else leaf for leaf in shared]), varies)[1]
+        own = rebuild_shared([leaf[(0,) * len(shape)] if shape else leaf for leaf in shared])
+        common = self.replace(own=partition(own, varies)[1]([np.zeros(())] * len(varying)), batch_shape=())
 
-        def one(leaves: list[Array]) -> Any:
-            return function(self.replace(own=rebuild(leaves), batch_shape=()))
+        def one(common: Problem, leaves: list[Array]) -> Any:
+            return function(common.replace(own=partition(common.own, varies)[1](leaves)))
+
+        def many(common: Problem, rows: list[Array]) -> Any:
+            # A CPU core is fastest on one series at a time, and an accelerator on all at once.
+            each = functools.partial(one, common)
+            return lax.map(each, rows) if jax.default_backend() == "cpu" else jax.vmap(each)(rows)
 
         if count == 1:
-            return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape), one([]))
-        flat = [
+            return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape), one(common, []))
+        rows = [
             jnp.broadcast_to(x, shape + x.shape[len(shape) :]).reshape(count, *x.shape[len(shape) :]) for x in varying
         ]
-        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), _map(one, flat))
+        if mesh.size > 1 and not mesh.manual_axes:
+            # Each device runs its own series alone, or all of them if they do not divide evenly.
+            split = jax.P(mesh.axis_names) if count % mesh.size == 0 else jax.P()
+            many = jax.shard_map(many, mesh=mesh, in_specs=(jax.P(), split), out_specs=split, check_vma=False)
+        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), many(common, rows))
 
 
 def _mesh(tree: Any) -> Any:
     return max((jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)), key=lambda mesh: mesh.size)
-
-
-def _map(function: Callable[[Any], Any], rows: list[Array]) -> Any:
-    """An accelerator is fastest on all series at once. A CPU device takes its share one at a time."""
-    count, devices = len(rows[0]), _mesh(rows).size
-    if jax.default_backend() != "cpu":
-        return jax.vmap(function)(rows)
-    if devices <= 1 or count % devices:
-        return lax.map(function, rows)
-    by_device = jax.vmap(lambda rows: lax.map(function, rows))([x.reshape(devices, -1, *x.shape[1:]) for x in rows])
-    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), by_device)
 
 
 @dataclass(frozen=True)

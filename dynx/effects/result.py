@@ -33,7 +33,7 @@ class Result(Precise):
         method: The name of the method that was used, such as `"KFConfig"`.
         simulation: What a `Simulator` drew, or the series that was drawn where there were no data.
 
-    Example:
+    Examples:
         >>> with dsx.Smoother():
         ...     result = dsx.condition(dsx.LTI_discrete(1, 1, 1, 1), obs_times=[0, 1], obs_values=[4.0, np.nan])
         >>> result.method, result.smoothed.mean.round(3).tolist()

@@ -40,7 +40,7 @@ class Filter(Handler):
     one, and `result.method` says which. With no `Discretizer` it integrates a continuous model
     accurately. `record` adds the states' and forces' means and standard deviations as sites.
 
-    Example:
+    Examples:
         >>> with dsx.Filter():
         ...     result = dsx.condition(dsx.LTI_discrete(0.9, 1, 1, 1), obs_times=[0, 1, 2], obs_values=[1, 0, 2])
         >>> result.filtered.mean.shape

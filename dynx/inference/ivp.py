@@ -147,7 +147,7 @@ def solve_ivp(
 
     A solve that cannot reach the end raises an error; traced, it gives NaN from there on.
 
-    Example:
+    Examples:
         >>> solution = dsx.solve_ivp(lambda t, y: y * (1 - y), (0, 5), [0.1], t_eval=[5.0])
         >>> round(float(solution.mean[0, 0]), 4), bool(solution.std[0, 0] < 1e-5)
         (0.9428, True)

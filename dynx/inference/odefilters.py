@@ -31,7 +31,7 @@ class ODEFilter(Handler):
         likelihood: `"filter"`, or `"fenrir"` to linearize along the solution that ignores the data.
         max_steps: The most adaptive steps between two times.
 
-    Example:
+    Examples:
         >>> decay = dsx.DynamicalModel(
         ...     jnp.ones(1), dsx.ContinuousTimeStateEvolution(lambda x, u, t: -x), lambda x, u, t: dist.Normal(x, 0.1)
         ... )

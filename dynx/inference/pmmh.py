@@ -36,7 +36,7 @@ class PMMH(numpyro.infer.mcmc.MCMCKernel):
     Each proposal gets fresh filter noise, and the current point keeps its estimate. The random walk
     learns its shape in warm-up. It mixes best when the log-likelihood's standard deviation is about one.
 
-    Example:
+    Examples:
         >>> kernel = dsx.PMMH(dsx.Filter(dsx.PFConfig(500))(lambda: None))
         >>> mcmc = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=5000)
     """

@@ -13,7 +13,7 @@ class Simulator(Handler):
     It adds the sites `{name}_states` and `{name}_observations`, `(n_simulations, T, dim)`, and
     `{name}_{force}` for each force.
 
-    Example:
+    Examples:
         >>> with dsx.Simulator(n_simulations=100), dsx.Filter():
         ...     result = dsx.condition(
         ...         dsx.LTI_discrete(0.9, 1, 1, 1), obs_times=[0, 1], obs_values=[1, 2],

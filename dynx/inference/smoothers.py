@@ -12,7 +12,7 @@ class Smoother(Handler):
 
     The backward pass runs only when its results are read, so NUTS's steps cost the same.
 
-    Example:
+    Examples:
         >>> with dsx.Smoother():
         ...     result = dsx.condition(dsx.LTI_discrete(0.9, 1, 1, 1), obs_times=[0, 1, 2], obs_values=[1, 0, 2])
         >>> result.sample(jax.random.key(0), 5).shape

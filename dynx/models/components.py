@@ -65,7 +65,7 @@ def _rotation(angle: Any) -> Array:
 class Level(Component):
     """A random walk with a diffuse start.
 
-    Example:
+    Examples:
         >>> nile = dsx.structural({"level": dsx.Level(38.3)}, noise_scale=122.9)
     """
 
@@ -79,7 +79,7 @@ class Level(Component):
 class Trend(Component):
     """A level that moves by a slope, both random walks with diffuse starts.
 
-    Example:
+    Examples:
         >>> smooth = dsx.Trend(level_scale=0.0, slope_scale=0.01)
     """
 
@@ -98,7 +98,7 @@ class Seasonal(Component):
     With `harmonics` it is a sum of sinusoids, and the period need not be whole. Without, each of the
     `period` seasons has its own effect, and the effects sum to about zero.
 
-    Example:
+    Examples:
         >>> yearly = dsx.Seasonal(365.25 / 7, scale=0.01, harmonics=3)
     """
 
@@ -134,7 +134,7 @@ class Seasonal(Component):
 class Cycle(Component):
     """A stationary oscillation of `period` steps that shrinks by `damping`, below one, at each step.
 
-    Example:
+    Examples:
         >>> business = dsx.Cycle(period=20.0, scale=0.5, damping=0.9)
     """
 
@@ -152,7 +152,7 @@ class Cycle(Component):
 class Autoregression(Component):
     """A stationary AR(p) process with `coefficients` `(p,)`, the latest lag first.
 
-    Example:
+    Examples:
         >>> wobble = dsx.Autoregression([0.6, -0.2], scale=0.1)
     """
 
@@ -173,7 +173,7 @@ class Autoregression(Component):
 class Regression(Component):
     """Diffuse coefficients on the controls at positions `columns`; with a `scale` they drift.
 
-    Example:
+    Examples:
         >>> weather = dsx.Regression(columns=(0, 1))
     """
 
@@ -232,7 +232,7 @@ def structural(
     in `result.components`. `observation`, a function from the sum to a distribution, replaces the
     noise. Other keywords (`dt`, `t0`) go to `DynamicalModel`.
 
-    Example:
+    Examples:
         >>> model = dsx.structural({"trend": dsx.Trend(0.1, 0.01), "week": dsx.Seasonal(7)}, noise_scale=0.5)
         >>> model.state_dim
         8

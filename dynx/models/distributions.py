@@ -22,7 +22,7 @@ class FactoredNormal(dist.Distribution):
     Give `loc` `(..., d)` and either `covariance_matrix` `(..., d, d)` or a `factor` `(..., d, k)`
     with covariance `factor @ factor.T`. A singular law's density is taken on its own subspace.
 
-    Example:
+    Examples:
         >>> dsx.FactoredNormal(jnp.zeros(2), factor=jnp.eye(2, 1)).variance.tolist()
         [1.0, 0.0]
     """

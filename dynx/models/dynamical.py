@@ -24,7 +24,7 @@ class MarkovRegimes:
     law unless `initial_probs` is given. The evolution and the observation model get the current
     regime if they name a `regime` argument.
 
-    Example:
+    Examples:
         >>> calm_or_wild = dsx.MarkovRegimes([[0.95, 0.05], [0.2, 0.8]])
     """
 
@@ -65,7 +65,7 @@ class DynamicalModel:
         regimes: `MarkovRegimes`, for a switching model.
         components: Named linear functions `(x, u, t) -> scalar`, reported as `result.components`.
 
-    Example:
+    Examples:
         >>> model = dsx.DynamicalModel(
         ...     initial_condition=dist.Normal(0.0, 1.0),
         ...     state_evolution=lambda x, u, t, t_next: dist.Normal(0.9 * x, 0.3),
@@ -153,7 +153,7 @@ def batched(build: Callable[..., DynamicalModel], **params: Any) -> BatchedModel
     its plate and enumeration axes; outside any NumPyro model, the first axis counts the series. Pass
     only what varies, and let `build` close over what is shared.
 
-    Example:
+    Examples:
         >>> panel = dsx.batched(lambda a: dsx.LTI_discrete(A=a, Q=1, H=1, R=1), a=jnp.array([0.5, 0.9]))
     """
     if not callable(build):

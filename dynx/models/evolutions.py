@@ -34,7 +34,7 @@ class DiscreteTimeStateEvolution:
     One that uses `t_next` is given each gap as it is; one that does not moves in steps of the model's
     `dt`. A subclass that sets `fixed_step = True` moves in steps of `dt` either way.
 
-    Example:
+    Examples:
         >>> walk = dsx.DiscreteTimeStateEvolution(lambda x, u, t, t_next: dist.Normal(x, jnp.sqrt(t_next - t)))
     """
 
@@ -65,7 +65,7 @@ class ContinuousTimeStateEvolution:
         mass_matrix: A constant M in `M x' = drift`. If singular, it makes a DAE of index 1.
         invariants: `(x, u, t) -> (k,)`, zero along the solution. The ODE filter holds it there.
 
-    Example:
+    Examples:
         >>> decay = dsx.ContinuousTimeStateEvolution(
         ...     drift=lambda x, u, t, push: push - 0.5 * x,
         ...     latent_forces={"push": dsx.Matern(1.5, lengthscale=2.0, scale=1.0)},
@@ -149,7 +149,7 @@ class SecondOrderStateEvolution(ContinuousTimeStateEvolution):
     It takes the keywords of `ContinuousTimeStateEvolution`. A diffusion with as many rows as `x` has
     entries acts on the velocities; `invariants` and a diffusion function take the whole state.
 
-    Example:
+    Examples:
         >>> pendulum = dsx.SecondOrderStateEvolution(lambda x, v, u, t: -jnp.sin(x) - 0.1 * v)
     """
 

@@ -44,7 +44,7 @@ def _normal(name: str, mean: Any, cov: Any, *arguments: Any) -> FactoredNormal:
 class LinearGaussianObservation:
     """y ~ N(H x + D u + bias, R), with `H` `(m, d)`, `R` `(m, m)` and `D` `(m, c)`.
 
-    Example:
+    Examples:
         >>> position = dsx.LinearGaussianObservation(H=[1.0, 0.0], R=0.1**2)
     """
 
@@ -65,7 +65,7 @@ class LinearGaussianObservation:
 class LinearGaussianStateEvolution(DiscreteTimeStateEvolution):
     """x' ~ N(A x + B u + bias, cov) at each step, with `A` and `cov` `(d, d)` and `B` `(d, c)`.
 
-    Example:
+    Examples:
         >>> ar2 = dsx.LinearGaussianStateEvolution(A=[[0.5, 0.3], [1, 0]], cov=[1.0, 0.0])
     """
 
@@ -91,7 +91,7 @@ def _check_constant_covariance(name: str, cov: Any) -> None:
 class GaussianObservation:
     """y ~ N(h(x, u, t), R). `R` is `(m, m)`, or a function of the same arguments.
 
-    Example:
+    Examples:
         >>> distance = dsx.GaussianObservation(lambda x, u, t: jnp.linalg.norm(x), R=0.01)
     """
 
@@ -110,7 +110,7 @@ class GaussianObservation:
 class GaussianStateEvolution(DiscreteTimeStateEvolution):
     """x' ~ N(F(x, u, t_now, t_next), cov). `cov` is `(d, d)`, or a function of the same arguments.
 
-    Example:
+    Examples:
         >>> ricker = dsx.GaussianStateEvolution(lambda x, u, t, t_next: x + 1.5 - jnp.exp(x), cov=0.04)
     """
 

@@ -53,7 +53,7 @@ def HMM(
     axis has size K. The start is stationary unless `initial_probs` is given. For transitions that
     change with time or controls, write a `DynamicalModel` whose functions return `dist.Categorical`.
 
-    Example:
+    Examples:
         >>> model = dsx.HMM([[0.9, 0.1], [0.2, 0.8]], dist.Poisson(jnp.array([1.0, 6.0])))
     """
     chain = MarkovRegimes(transition_matrix, initial_probs)

@@ -31,7 +31,7 @@ def LTI_discrete(
     Scalars stand for 1×1 matrices. The start is N(initial_mean, initial_cov), N(0, I) by default.
     Other keywords (`initial_condition`, `t0`, `state_names`) go to `DynamicalModel`.
 
-    Example:
+    Examples:
         >>> dsx.LTI_discrete(A=[[1, 1], [0, 1]], Q=[0.1, 0.01], H=[1, 0], R=1.0).state_dim
         2
     """
@@ -55,7 +55,7 @@ def LTI_continuous(
 ) -> DynamicalModel:
     """dx = (A x + B u + b) dt + L dW, and y = H x + D u + d + N(0, R). Otherwise as `LTI_discrete`.
 
-    Example:
+    Examples:
         >>> ornstein_uhlenbeck = dsx.LTI_continuous(A=-1.0, L=0.5, H=1.0, R=0.01)
     """
     A = _square(A)

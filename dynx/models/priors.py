@@ -74,7 +74,7 @@ _MATERN: dict[float, tuple[list[int], float, list[list[float]]]] = {
 class Matern(GaussMarkovPrior):
     """A stationary Matérn process with standard deviation `scale`; `nu` is 0.5, 1.5 or 2.5.
 
-    Example:
+    Examples:
         >>> rate = dsx.Matern(1.5, lengthscale=20.0, scale=0.5, mean=-1.0, link=jnp.exp)
     """
 
@@ -117,7 +117,7 @@ class IntegratedWiener(GaussMarkovPrior):
     At `t0` it equals `mean` and is flat, unless `initial_std` (a number, or one for the value and each
     derivative) leaves that open.
 
-    Example:
+    Examples:
         >>> trend = dsx.IntegratedWiener(1, scale=0.1, initial_std=(1.0, 0.1))
     """
 
@@ -152,7 +152,7 @@ class Periodic(GaussMarkovPrior):
     Harmonic j has variance in proportion to `exp(-(j * lengthscale)**2 / 2)`. With `decay`, a time
     scale, the shape drifts from one period to the next.
 
-    Example:
+    Examples:
         >>> season = dsx.Periodic(365.25, scale=0.3, harmonics=2)
     """
 

@@ -14,7 +14,7 @@ class Diffuse:
     The likelihood follows statsmodels' exact diffuse convention. `rest` is a Gaussian law for any
     further states. The model must be linear and Gaussian.
 
-    Example:
+    Examples:
         >>> nile = dsx.LTI_discrete(A=1, Q=1469.1, H=1, R=15099, initial_condition=dsx.Diffuse(1))
     """
 
@@ -31,7 +31,7 @@ class Stationary:
 
     The number of states is found from the model's functions unless `dim` gives it.
 
-    Example:
+    Examples:
         >>> ar1 = dsx.LTI_discrete(A=0.8, Q=1.0, H=1, R=0.1, initial_condition=dsx.Stationary())
     """
 

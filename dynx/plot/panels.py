@@ -82,7 +82,7 @@ def states(
     `source` may also be estimates such as `result.filtered`. `ax` is one axes, or one for each of
     `names`; `series` picks one series of a panel by label or position.
 
-    Example:
+    Examples:
         >>> ax = dsx.plot.states(idata)
     """
     if hasattr(source, "children"):
@@ -106,7 +106,7 @@ def forces(
 ) -> Any:
     """The latent forces after their links, or a structural model's components. Arguments as for `states`.
 
-    Example:
+    Examples:
         >>> ax = dsx.plot.forces(idata)
     """
     if isinstance(source, Result):
@@ -129,7 +129,7 @@ def forecast(source: Any, *, ax: Any = None, names: Any = None, series: Any = No
 
     A result's bands are Gaussian unless it has a `Simulator`'s draws.
 
-    Example:
+    Examples:
         >>> ax = dsx.plot.forecast(idata)
     """
     if isinstance(source, Result):
@@ -167,7 +167,7 @@ def residuals(result: Result, *, ax: Any = None, names: Any = None, series: Any 
 
     With a single `ax`, only the first.
 
-    Example:
+    Examples:
         >>> with dsx.Filter():
         ...     result = dsx.condition(dsx.LTI_discrete(1, 1, 1, 1), obs_times=range(9), obs_values=np.arange(9.0) % 4)
         >>> axes = dsx.plot.residuals(result)

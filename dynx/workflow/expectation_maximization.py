@@ -165,7 +165,7 @@ def em(
         max_iterations, tolerance: It stops after that many steps, or one that gains less than that.
         **data: `obs_times`, `obs_values` and the rest, as for `condition`. A panel shares one model.
 
-    Example:
+    Examples:
         >>> guess = dsx.LTI_discrete(1, 1, 1, 1)
         >>> fitted = dsx.em(guess, obs_times=range(6), obs_values=[1, 3, 2, 5, 4, 7], max_iterations=20)
         >>> bool((np.diff(fitted.log_likelihoods) > 0).all())

@@ -45,12 +45,12 @@ def to_arviz(mcmc_or_draws: Any, model: Callable[..., Any], *args: Any, rng_key:
     | `log_likelihood` | `f`: the one-step-ahead term of each time that has data |
     | `predictions` | At `predict_times`, on the same paths: `f_observations` and all that `states` has |
 
-    Example:
+    Examples:
         >>> @dsx.Filter()
         ... def model(y):
         ...     dynamics = dsx.LTI_discrete(1, 1, 1, numpyro.sample("R", dist.HalfNormal(1.0)))
         ...     dsx.sample("f", dynamics, obs_times=range(3), obs_values=y)
-        >>> dsx.to_arviz({"R": np.array([0.5, 1.0])}, model, [1.0, 2.0, 0.0])["states"]["f_states"].shape
+        >>> dsx.to_arviz({"R": np.array([0.5, 1.0])}, model, [1.0, 2.0, 0.0]).states.f_states.shape
         (1, 2, 3, 1)
     """
     import xarray as xr

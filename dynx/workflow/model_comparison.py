@@ -68,7 +68,7 @@ def one_step_ahead(idata: Any, *, start: int = 0, site: str | None = None) -> Sc
 
     The parameters have seen all the data, so this favours flexible models; `leave_future_out` does not.
 
-    Example:
+    Examples:
         >>> score = dsx.one_step_ahead(idata)
     """
     terms = _terms(idata, site).sum(1)
@@ -84,7 +84,7 @@ def leave_future_out(
     reliable it calls `refit(n)`, which must fit the first n times that have data and return `to_arviz`
     of those draws on all the data.
 
-    Example:
+    Examples:
         >>> score = dsx.leave_future_out(idata, start=15)
     """
     terms = _terms(idata, site).sum(1)
@@ -103,7 +103,7 @@ def leave_future_out(
 def leave_one_series_out(idata: Any, *, site: str | None = None) -> Score:
     """Each series' density given the other series of a panel, by Pareto-smoothed importance sampling.
 
-    Example:
+    Examples:
         >>> score = dsx.leave_one_series_out(panel_idata)
     """
     totals = _terms(idata, site).sum(2)
@@ -116,7 +116,7 @@ def leave_one_series_out(idata: Any, *, site: str | None = None) -> Score:
 def compare(scores: Mapping[str, Score]) -> Any:
     """A pandas table of models, best first, with each one's distance from the best and its standard error.
 
-    Example:
+    Examples:
         >>> list(dsx.compare({"only": dsx.one_step_ahead(idata)}).columns)
         ['elpd', 'se', 'difference', 'difference_se', 'largest_k']
     """

@@ -51,7 +51,7 @@ def fit(
     their supports. The search starts at `init_values`, or else the priors' medians, and finds a local
     maximum. Standard errors come from the curvature there; one that it does not bound is infinite.
 
-    Example:
+    Examples:
         >>> @dsx.Filter()
         ... def model(y):
         ...     level = numpyro.param("level", 0.0)

@@ -22,7 +22,7 @@ def crps(forecast: Any, outcomes: Any) -> np.ndarray:
 
     `forecast` is an array of draws, `(n, T, m)`, or `result.predicted_observations`, taken as Gaussian.
 
-    Example:
+    Examples:
         >>> dsx.crps(np.array([[0.0], [2.0]]), [3.0]).tolist()
         [1.5]
     """
@@ -45,7 +45,7 @@ def log_score(forecast: Estimates, outcomes: Any) -> np.ndarray:
 
     Missing entries are left out. For data that are not Gaussian, use `result.step_log_likelihood`.
 
-    Example:
+    Examples:
         >>> noise = dsx.LTI_discrete(0, 0.5, 1, 0.5)
         >>> with dsx.Filter():
         ...     result = dsx.condition(noise, obs_times=[0, 1], obs_values=[1, 2], predict_times=[2])

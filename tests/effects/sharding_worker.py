@@ -1,5 +1,6 @@
 """Run by test_panels.py: four CPU devices in one process, or two in each of two. Arguments: [port, rank]."""
 
+import re
 import sys
 
 import jax
@@ -45,6 +46,7 @@ def main():
             actual = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(actual)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-10), actual, expected)
         assert "f64[8,1500" not in text, "a device holds all the series"
+        assert not re.search(r"all-gather\(.*while/body", text), "the devices exchange data at each step"
 
     if not sys.argv[1:]:
         mcmc = numpyro.infer.MCMC(

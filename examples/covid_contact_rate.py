@@ -11,6 +11,7 @@ about the states. A fixed death rate fits poorly, which the deaths' noise level 
 """
 
 import argparse
+import csv
 
 import arviz as az
 import jax
@@ -31,21 +32,27 @@ COUNTS = ["confirmed", "recovered", "deaths"]
 
 
 def read_log_counts(source):
-    table = pd.read_csv(source).rename(columns=lambda name: name.strip().lower()).dropna(how="all")
+    table = (
+        pd.read_csv(source, sep=None, engine="python", encoding="utf-8-sig")
+        .rename(columns=lambda name: name.strip().lower())
+        .dropna(how="all")
+    )
     if absent := [name for name in ["date", *COUNTS] if name not in table]:
-        raise ValueError(f"it lacks the columns {absent}. It needs commas, and the header on its first line")
+        raise ValueError(f"it lacks the columns {absent}. Put the header on its first line")
     table = table[table["country"] == "Germany"] if "country" in table else table
     dates = pd.to_datetime(table["date"].astype(str).str.strip(), format="ISO8601", errors="coerce")
     counts = table[COUNTS].apply(pd.to_numeric, errors="coerce")
     if (unread := pd.concat([dates.isna(), table[COUNTS].notna() & ~(counts % 1 == 0)], axis=1).stack()).any():
         row, column = unread.idxmax()
         raise ValueError(
-            f"line {row + 2} has the {column} {table.loc[row, column]!r}. Write dates as 2020-03-26, counts as 1234"
+            f"line {row + 2} has the {column} '{table.loc[row, column]}'. Write dates as 2020-03-26, counts as 1234"
         )
     counts = counts.set_index(dates).sort_index().loc["2020-03-26":"2021-07-31"]
     counts = counts.assign(confirmed=counts.eval("confirmed - recovered - deaths")).rename(
         columns={"confirmed": "infected"}
     )
+    if not (counts > 0).any().all():
+        raise ValueError("it needs all three counts between 2020-03-26 and 2021-07-31")
     return np.log(counts[counts > 0]).add_prefix("log ")
 
 
@@ -74,14 +81,11 @@ def model(log_counts):
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("csv", nargs="?", default=URL)
 parser.add_argument("--quick", action="store_true", help="few draws, to check that it runs")
-parser.add_argument("--show-data", action="store_true", help="print the data as they were read, and stop")
 options = parser.parse_args()
 try:
     log_counts = read_log_counts(options.csv)
-except (OSError, ValueError) as error:
+except (OSError, ValueError, csv.Error) as error:
     parser.exit(1, f"Cannot read {options.csv}: {error}.\n")
-if options.show_data:
-    parser.exit(0, print(log_counts.to_csv()))
 
 draws, keys = 20 if options.quick else 200, jax.random.split(jax.random.key(0), 3)
 guide = AutoMultivariateNormal(model, init_loc_fn=init_to_median)

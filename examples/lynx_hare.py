@@ -22,9 +22,11 @@ import dynx as dsx
 
 URL = "https://raw.githubusercontent.com/stan-dev/example-models/master/knitr/lotka-volterra/hudson-bay-lynx-hare.csv"
 DRAWS, SOURCE = 40 if "--quick" in sys.argv else 500, next((arg for arg in sys.argv[1:] if arg != "--quick"), URL)
-pelts = pd.read_csv(SOURCE, comment="#").rename(columns=lambda name: name.strip().lower())
+pelts = pd.read_csv(SOURCE, comment="#", sep="[,;\t]", engine="python").rename(
+    columns=lambda name: name.strip(' "').lower()
+)
 if absent := {"year", "hare", "lynx"} - set(pelts):
-    sys.exit(f"{SOURCE} lacks the columns {sorted(absent)}. It needs commas, and the header on its first line.")
+    sys.exit(f"{SOURCE} lacks the columns {sorted(absent)}. Put the header on its first line.")
 
 
 @dsx.ODEFilter()

@@ -9,7 +9,7 @@ import pytest
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
-hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=1500)
+hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=500)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

@@ -85,7 +85,7 @@ def states(
     Examples:
         >>> ax = dsx.plot.states(idata)
     """
-    if hasattr(source, "children"):
+    if hasattr(source, "posterior_predictive"):
         site = bands.site_name(source, site)
         curves = bands.of_variable(source["states"][f"{site}_states"], site, series)
     else:
@@ -150,7 +150,7 @@ def forecast(source: Any, *, ax: Any = None, names: Any = None, series: Any = No
             bands.of_variable(source[group][site], site, series) for group in ("observed_data", "posterior_predictive")
         )
         fans = {"fit": fit}
-        if "predictions" in source.children and f"{site}_observations" in source["predictions"]:
+        if hasattr(source, "predictions") and f"{site}_observations" in source["predictions"]:
             fans["forecast"] = bands.of_variable(source["predictions"][f"{site}_observations"], site, series)
     data = _chosen(data, names)
     axes = _axes(ax, len(data))

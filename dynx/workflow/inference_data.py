@@ -35,7 +35,7 @@ def _read_draws(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def to_arviz(mcmc_or_draws: Any, model: Callable[..., Any], *args: Any, rng_key: Any = None, **kwargs: Any) -> Any:
-    """An `xarray.DataTree` for ArviZ, from an `MCMC` run or a dict of draws and the model with its arguments.
+    """An ArviZ object, from an `MCMC` run or a dict of draws and the model with its arguments.
 
     | Group | Holds, for a site `f` |
     |---|---|
@@ -53,6 +53,7 @@ def to_arviz(mcmc_or_draws: Any, model: Callable[..., Any], *args: Any, rng_key:
         >>> dsx.to_arviz({"R": np.array([0.5, 1.0])}, model, [1.0, 2.0, 0.0]).states.f_states.shape
         (1, 2, 3, 1)
     """
+    import arviz as az
     import xarray as xr
 
     draws, stats = _read_draws(mcmc_or_draws)
@@ -116,9 +117,11 @@ def to_arviz(mcmc_or_draws: Any, model: Callable[..., Any], *args: Any, rng_key:
     datasets = {
         group: xr.merge(variables, compat="override", join="exact") for group, variables in groups.items() if variables
     }
-    return xr.DataTree.from_dict(
+    tree = xr.DataTree.from_dict(
         {group: d.assign_coords(coords) if "draw" in d.dims else d for group, d in datasets.items()}
     )
+    # Python 3.11 gets ArviZ 0.x, which has a container of its own.
+    return tree if az.__version__ >= "1" else az.from_datatree(tree)
 
 
 def _recorded(results: dict[str, Result]) -> set[str]:

@@ -48,13 +48,13 @@ def test_arviz_works_at_once(tmp_path):
         (1 + 0.36 * 30) ** -0.5,
         0.05,
     )
-    idata.to_netcdf(tmp_path / "run.nc")
-    xr.testing.assert_identical(xr.open_datatree(tmp_path / "run.nc").load(), idata)
-    assert np.isfinite(az.loo(idata).pareto_k).all() if az.__version__ >= "1" else True
+    idata.to_netcdf(str(tmp_path / "run.nc"))
+    loaded = az.from_netcdf(str(tmp_path / "run.nc"))
+    for group in ("posterior", "states", "observed_data", "posterior_predictive", "log_likelihood", "predictions"):
+        xr.testing.assert_identical(loaded[group].load(), idata[group])
+    assert np.isfinite(az.loo(idata, pointwise=True).pareto_k).all()
     az.plot_trace(idata)
-    (az.plot_ppc_dist if az.__version__ >= "1" else az.plot_ppc)(
-        idata if az.__version__ >= "1" else az.from_datatree(idata)
-    )
+    az.plot_ppc_dist(idata) if az.__version__ >= "1" else az.plot_ppc(idata, num_pp_samples=20)
     plt.close("all")
 
 

@@ -18,6 +18,8 @@ from jax.scipy.linalg import block_diag
 from dynx.gaussian.factors import attach_derivative, diagonal, invert, lower_half, symmetrize, triangularize
 
 LOG_2PI = math.log(2 * math.pi)
+# A direction that earlier data fixed exactly keeps the rounding of the larger spread that it had then.
+_EARLIER_ROUNDING = 1e3
 
 
 class Gaussian(NamedTuple):
@@ -117,7 +119,8 @@ def gain(x: Gaussian, y: Conditional, factorize: Callable[[Array, Array], Array]
     slope, factor, noise = lax.stop_gradient((y.slope, x.factor, y.at_centre.factor))
     rows = jnp.block([[noise, slope @ factor], [jnp.zeros((len(factor), noise.shape[1])), factor]])
     variance = (factor**2).sum(1)
-    joint = factorize(rows, jnp.concatenate([slope**2 @ variance + (noise**2).sum(1), variance]))
+    signal = (_EARLIER_ROUNDING**2 if noise.shape[1] else 1) * (slope**2 @ variance)
+    joint = factorize(rows, jnp.concatenate([signal + (noise**2).sum(1), variance]))
     return _gain(joint, x.cov, y.slope, y.at_centre.cov)
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dynx as dsx
@@ -81,6 +81,8 @@ def oracle(case, p, **options):
 
 
 @given(SEEDS)
+@example(255)
+@example(310)
 def test_value_gradient_smoother_and_forecast(seed):
     case, units = draw_case(seed)
     (value, (means, covs)), gradient = compiled(jnp.ones(2), case)

@@ -119,8 +119,11 @@ def gain(x: Gaussian, y: Conditional, factorize: Callable[[Array, Array], Array]
     slope, factor, noise = lax.stop_gradient((y.slope, x.factor, y.at_centre.factor))
     rows = jnp.block([[noise, slope @ factor], [jnp.zeros((len(factor), noise.shape[1])), factor]])
     variance = (factor**2).sum(1)
-    signal = (_EARLIER_ROUNDING**2 if noise.shape[1] else 1) * (slope**2 @ variance)
-    joint = factorize(rows, jnp.concatenate([signal + (noise**2).sum(1), variance]))
+    signal, noise_variance = slope**2 @ variance, (noise**2).sum(1)
+    if noise.shape[1]:
+        noiseless = jnp.any((noise_variance == 0) & (signal > 0))
+        signal, variance = _EARLIER_ROUNDING**2 * signal, jnp.where(noiseless, _EARLIER_ROUNDING**2, 1) * variance
+    joint = factorize(rows, jnp.concatenate([signal + noise_variance, variance]))
     return _gain(joint, x.cov, y.slope, y.at_centre.cov)
 
 

@@ -46,7 +46,8 @@ def process(*arguments):
 def main():
     from benchmarks.timing import report
 
-    ours, theirs = (min(process("-c", f"import {name}; print(0)")[0] for _ in range(5)) for name in ("dynx", "numpyro"))
+    turns = [[process("-c", f"import {name}; print(0)")[0] for name in ("dynx", "numpyro")] for _ in range(5)]
+    ours, theirs = map(min, zip(*turns, strict=True))
     report("Import, within 0.5 s", "numpyro", ours, theirs, round(theirs / (theirs + 0.5), 2))
     first = [min(process("-m", __name__, name, "gradient")[1] for _ in range(3)) for name in ("dynx", "dynestyx")]
     report("Lorenz-63, first value and gradient", "dynestyx", *first, 3)

@@ -64,7 +64,7 @@ def at_irregular_times(workload, y):
 
 def one_size(states, sensors):
     workload, p, target = linear(states, sensors), jnp.ones(3), TARGETS[states, sensors]
-    y, name = workload.data(), f"Linear, {states} states"
+    y, name = workload.data(), f"Linear, {states} state" + "s" * (states > 1)
     gappy = np.where(np.random.default_rng(3).random(y.shape) < 0.05, np.nan, y)
     ours, missing, irregular = (
         compiled(through_numpyro(dsx.Filter()(model)), p)

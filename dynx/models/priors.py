@@ -178,7 +178,7 @@ class Periodic(GaussMarkovPrior):
         return 2 * self.harmonics
 
     def _rates(self) -> tuple[Array, Array]:
-        frequencies = 2 * np.pi * np.arange(1, self.harmonics + 1) / nonnegative(self.period)
+        frequencies = 2 * np.pi * jnp.arange(1, self.harmonics + 1) / nonnegative(self.period)
         return frequencies, jnp.zeros(()) if self.decay is None else 1 / nonnegative(self.decay)
 
     def process(self) -> LinearProcess:

@@ -107,7 +107,7 @@ class DiffuseFilter(GaussianFilter):
     def last_state(self, system: System, series: Series) -> Gaussian:
         _, after, rows, _ = self._sweep(system, series)
         law, response = take(after, -1)
-        return _widened(law, response, self._evidence(rows)).squared()
+        return _widened(law, response, self._evidence(rows)).squared()._replace(rounding=law.rounding)
 
     def smooth(self, system: System, series: Series) -> GaussianChain:
         start, (_, (filtered, _), rows, _) = self.init(system, series.at(0)), self._sweep(system, series)

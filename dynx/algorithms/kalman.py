@@ -51,7 +51,7 @@ class GaussianFilter(FilterConfig):
             quadrature.check(system.observation, system.size)
 
     def init(self, system: System, step: Step) -> Gaussian:
-        return system.initial_moments(step).squared()
+        return system.initial_moments(step).tracked()
 
     def linear_move(self, system: System, belief: Gaussian, step: Step) -> Conditional:
         """The row's transition about the belief's mean; the identity if the row does not move."""
@@ -98,7 +98,8 @@ def with_rider(state: Gaussian) -> Gaussian:
     """The joint law of the state and its own whitened coordinates."""
     root, identity = attach_derivative(state.factor, state.cov), jnp.eye(len(state.mean))
     cov = jnp.block([[state.cov, root], [root.T, identity]])
-    return Gaussian(jnp.pad(state.mean, (0, len(root))), cov, jnp.vstack([state.factor, identity]))
+    mean, rounding = (jnp.concatenate([part, jnp.zeros_like(part)]) for part in (state.mean, state.rounding))
+    return Gaussian(mean, cov, jnp.vstack([state.factor, identity]), rounding)
 
 
 def with_riding_entries(move: Conditional, state: Gaussian) -> Conditional:

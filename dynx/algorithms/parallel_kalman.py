@@ -11,7 +11,7 @@ from dynx.algorithms.gaussian_chain import GaussianChain
 from dynx.algorithms.kalman import GaussianFilter
 from dynx.algorithms.series import Series
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import Conditional, Gaussian, gain, marginalize
+from dynx.gaussian.algebra import Conditional, Gaussian, gain, is_noiseless, marginalize
 from dynx.gaussian.factors import diagonal, triangularize
 from dynx.tracing.loops import concatenate, prefix_scan, take
 
@@ -67,11 +67,12 @@ def _filter(start: Gaussian, rows: _Row) -> Gaussian:
     spans = jax.vmap(_observe)(*rows)
     spans = spans._replace(evidence=jax.vmap(_square)(spans.evidence))
     first = jax.tree.map(jnp.zeros_like, take(spans, 0))
-    first = first._replace(state=first.state._replace(at_centre=start))
+    first = first._replace(state=first.state._replace(at_centre=start._replace(rounding=None)))
     beliefs = take(prefix_scan(_join, concatenate(take(first, None), spans)).state.at_centre, slice(1, None))
+    beliefs = jax.vmap(Gaussian.tracked)(beliefs)
 
     # Spans cannot hold noiseless data on earlier states, and lose digits on unstable ones. One serial
-    # step from each result shows whether that happened.
+    # step from each result shows whether the latter happened.
     again = jax.vmap(_step)(_before(start, beliefs), rows)[0]
     std = jnp.sqrt(jax.vmap(diagonal)(again.cov))
     same_means = abs(again.mean - beliefs.mean) <= 1e-8 * std + 1e-14 * abs(again.mean)
@@ -80,7 +81,7 @@ def _filter(start: Gaussian, rows: _Row) -> Gaussian:
     def serial() -> Gaussian:
         return lax.scan(lambda belief, row: (_step(belief, row)[0],) * 2, start, rows)[1]
 
-    return lax.cond(same_means.all() & same_factors.all(), lambda: beliefs, serial)
+    return lax.cond(same_means.all() & same_factors.all() & ~jax.vmap(is_noiseless)(rows.sensors).any(), lambda: beliefs, serial)
 
 
 def _recur(slopes: Array, changes: Array, carry_over: Callable[[Array, Array], Array], reverse: bool = False) -> Array:
@@ -103,7 +104,8 @@ def _filter_jvp(primals: Any, tangents: Any) -> tuple[Gaussian, Gaussian]:
     through_gain = jnp.einsum(
         "tij,tj->ti", slopes, jnp.einsum("tij,tj->ti", _before(jnp.zeros(d_cov.shape[1:]), d_cov), pull)
     )
-    return beliefs, Gaussian(_recur(slopes, own.mean + through_gain, jnp.matmul), d_cov, jnp.zeros_like(beliefs.factor))
+    d_mean = _recur(slopes, own.mean + through_gain, jnp.matmul)
+    return beliefs, jax.tree.map(jnp.zeros_like, beliefs)._replace(mean=d_mean, cov=d_cov)
 
 
 class ParallelChain(GaussianChain):

@@ -52,7 +52,7 @@ def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, kee
         joint = with_rider(belief) if smooth else belief
         joint = marginalize(joint, with_riding_entries(select((index > 0) | series.rows.moves[0], move, stay), joint))
         update = gain(joint, sensors._replace(slope=jnp.pad(sensors.slope, [(0, 0), (0, len(joint.mean) - size)])))
-        after = Gaussian(belief.mean, update.cov[:size, :size], update.factor[:size, :size])
+        after = Gaussian(belief.mean, update.cov[:size, :size], update.factor[:size, :size], update.rounding[:size])
         return after, (keep(update), update.matrix[:size], abs(after.cov - belief.cov))
 
     def compute(state: Any, first: Array) -> Any:
@@ -109,7 +109,7 @@ def log_likelihoods(system: System, series: Series, start: Gaussian) -> Array:
 
 
 def _segment(system: System, series: Series, start: Gaussian) -> tuple[Gaussian, Array]:
-    last, updates = _each_row(system, series, start, False, lambda g: g._replace(cov=_NOTHING, factor=_NOTHING))
+    last, updates = _each_row(system, series, start, False, lambda g: g._replace(cov=_NOTHING, factor=_NOTHING, rounding=_NOTHING))
     predicted, updated, innovations = _means(system, series, start, updates.matrix)
     sensors = _conditionals(system, series.at(1))[1]
 

@@ -32,7 +32,8 @@ class Bank(NamedTuple):
 def _collapse(weights: Array, laws: Gaussian) -> Gaussian:
     mean, cov = Mixture(weights, laws.mean, laws.cov).moments()
     columns = jnp.concatenate([laws.factor, (laws.mean - mean)[..., None]], axis=-1) * jnp.sqrt(weights)[:, None, None]
-    return Gaussian(mean, cov, jnp.hstack(list(columns))).squared()
+    rounding = jnp.tensordot(lax.stop_gradient(weights), laws.rounding, 1)
+    return Gaussian(mean, cov, jnp.hstack(list(columns)), rounding).squared()
 
 
 class SwitchingConfig(FilterConfig):

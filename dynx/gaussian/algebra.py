@@ -6,7 +6,6 @@ Gaussian carries both, and no filter differentiates a factorization.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,16 +17,21 @@ from jax.scipy.linalg import block_diag
 from dynx.gaussian.factors import attach_derivative, diagonal, invert, lower_half, symmetrize, triangularize
 
 LOG_2PI = math.log(2 * math.pi)
-# A direction that earlier data fixed exactly keeps the rounding of the larger spread that it had then.
-_EARLIER_ROUNDING = 1e3
+_PROBES = 4
 
 
 class Gaussian(NamedTuple):
-    """N(mean, cov), where `cov == factor @ factor.T` and the factor may have any width."""
+    """N(mean, cov), where `cov == factor @ factor.T` and the factor may have any width.
+
+    A direction that data fixed exactly keeps the rounding error of the larger spread that it had then.
+    To tell that from real variance, a filter carries `rounding`: a few made-up errors of that size, in
+    units of the machine's precision, which go through each step as the real ones do.
+    """
 
     mean: Array
     cov: Array
     factor: Array
+    rounding: Any = None
 
     @classmethod
     def from_factor(cls, mean: Array, factor: Array) -> "Gaussian":
@@ -41,7 +45,12 @@ class Gaussian(NamedTuple):
 
     def head(self, size: int) -> "Gaussian":
         """The marginal of the first `size` entries."""
-        return Gaussian(self.mean[:size], self.cov[:size, :size], self.factor[:size])
+        rounding = None if self.rounding is None else self.rounding[:size]
+        return Gaussian(self.mean[:size], self.cov[:size, :size], self.factor[:size], rounding)
+
+    def tracked(self) -> "Gaussian":
+        """The same Gaussian with a square factor, whose rounding error is followed from here on."""
+        return self.squared()._replace(rounding=_fresh_rounding(lax.stop_gradient(self.factor))[0])
 
     def squared(self) -> "Gaussian":
         """The same Gaussian with a square, lower-triangular factor."""
@@ -74,7 +83,7 @@ class Conditional(NamedTuple):
 
     def masked(self, keep: Array) -> "Conditional":
         """The entries of y outside `keep` become the constant zero, which tells nothing."""
-        mean, cov, factor = self.at_centre
+        mean, cov, factor, _ = self.at_centre
         rows = keep[:, None]
         noise = Gaussian(jnp.where(keep, mean, 0.0), jnp.where(rows & keep, cov, 0.0), jnp.where(rows, factor, 0.0))
         return Conditional(jnp.where(rows, self.slope, 0.0), noise)
@@ -82,7 +91,7 @@ class Conditional(NamedTuple):
 
 def independent(*parts: Gaussian) -> Gaussian:
     """The joint law of independent Gaussians."""
-    means, covs, factors = zip(*parts, strict=True)
+    means, covs, factors, _ = zip(*parts, strict=True)
     return Gaussian(jnp.concatenate(means), block_diag(*covs), block_diag(*factors))
 
 
@@ -90,7 +99,14 @@ def marginalize(x: Gaussian, y: Conditional) -> Gaussian:
     """The law of y, for a conditional about `x.mean`. The factor grows by the noise's width."""
     noise = y.at_centre
     factor = lax.stop_gradient(jnp.hstack([y.slope @ x.factor, noise.factor]))
-    return Gaussian(noise.mean, y.slope @ x.cov @ y.slope.T + noise.cov, factor)
+    rounding = None if x.rounding is None else lax.stop_gradient(y.slope @ x.rounding)
+    return Gaussian(noise.mean, y.slope @ x.cov @ y.slope.T + noise.cov, factor, rounding)
+
+
+def _fresh_rounding(factor: Array) -> tuple[Array, Array]:
+    """Two unrelated sets of errors, each of the size that one operation on `factor` makes."""
+    patterns, size = np.random.default_rng(0).normal(size=(2, len(factor), _PROBES)), abs(factor).sum(1, keepdims=True)
+    return size * patterns[0], size * patterns[1]
 
 
 class Gain(NamedTuple):
@@ -102,10 +118,11 @@ class Gain(NamedTuple):
     cov: Array
     factor: Array
     redundancy: Array  # the combinations of y that have no variance
+    rounding: Any = None
 
     def apply(self, mean: Array, innovation: Array) -> tuple[Gaussian, Array]:
         """The posterior, and the log density of the innovation."""
-        posterior = Gaussian(mean + self.matrix @ innovation, self.cov, self.factor)
+        posterior = Gaussian(mean + self.matrix @ innovation, self.cov, self.factor, self.rounding)
         return posterior, -0.5 * ((self.whitener @ innovation) ** 2).sum() - self.log_scale
 
     def contradicts(self, y: Conditional, centre: Array, value: Array) -> Array:
@@ -114,21 +131,34 @@ class Gain(NamedTuple):
         return jnp.any(abs(self.redundancy @ (value - y.at_centre.mean)) > 1e-6 * (abs(self.redundancy) @ size))
 
 
-def gain(x: Gaussian, y: Conditional, factorize: Callable[[Array, Array], Array] = triangularize) -> Gain:
+def gain(x: Gaussian, y: Conditional) -> Gain:
     """What observing y does to x. Noise and prior may both be singular."""
     slope, factor, noise = lax.stop_gradient((y.slope, x.factor, y.at_centre.factor))
     rows = jnp.block([[noise, slope @ factor], [jnp.zeros((len(factor), noise.shape[1])), factor]])
     variance = (factor**2).sum(1)
-    signal, noise_variance = slope**2 @ variance, (noise**2).sum(1)
-    if noise.shape[1]:
-        noiseless = jnp.any((noise_variance == 0) & (signal > 0))
-        signal, variance = _EARLIER_ROUNDING**2 * signal, jnp.where(noiseless, _EARLIER_ROUNDING**2, 1) * variance
-    joint = factorize(rows, jnp.concatenate([signal + noise_variance, variance]))
-    return _gain(joint, x.cov, y.slope, y.at_centre.cov)
+    scale = slope**2 @ variance + (noise**2).sum(1)
+    if x.rounding is not None:
+        before, after = _fresh_rounding(factor)
+        before += x.rounding
+        # Data with noise of their own are news, however little is left of the state's spread.
+        scale += jnp.where(is_noiseless(y), ((slope @ before) ** 2).mean(1), 0.0)
+    joint = triangularize(rows, jnp.concatenate([scale, variance]), exact=len(slope))
+    update = gain_from_factor(joint, x.cov, y.slope, y.at_centre.cov)
+    if x.rounding is None:
+        return update
+    rounding = before - update.matrix @ (slope @ before) + after
+    return update._replace(rounding=lax.stop_gradient(jnp.where(update.factor.any(1)[:, None], rounding, 0.0)))
+
+
+def is_noiseless(y: Conditional) -> Array:
+    """Whether some combination of the entries of y reads x with no noise."""
+    slope, noise = lax.stop_gradient((y.slope, y.at_centre.factor))
+    return jnp.any((diagonal(triangularize(noise, exact=len(noise))) == 0) & (slope.any(1) | noise.any(1)))
 
 
 @jax.custom_jvp
-def _gain(joint: Array, prior_cov: Array, slope: Array, noise_cov: Array) -> Gain:
+def gain_from_factor(joint: Array, prior_cov: Array, slope: Array, noise_cov: Array) -> Gain:
+    """The gain in the triangular factor of y and x together. The other arguments give it its derivative."""
     size = len(slope)
     of_y, cross, factor = joint[:size, :size], joint[size:, :size], joint[size:, size:]
     inverse, alive = invert(of_y)
@@ -137,11 +167,11 @@ def _gain(joint: Array, prior_cov: Array, slope: Array, noise_cov: Array) -> Gai
     return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, inverse - whitener)
 
 
-@_gain.defjvp
+@gain_from_factor.defjvp
 def _gain_jvp(primals: Any, tangents: Any) -> tuple[Gain, Gain]:
     # Transposed, this is the disturbance smoother's recursion. It never touches the prior
     # covariance, so a wide prior does not swamp it.
-    out = _gain(*primals)
+    out = gain_from_factor(*primals)
     slope = primals[2]
     _, d_prior, d_slope, d_noise = tangents
     k, white = out.matrix, out.whitener

@@ -31,48 +31,55 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(x <= 0, 0.0, jnp.sqrt(jnp.where(x <= 0, 1.0, x)))
 
 
-def triangularize(rows: Array, scale: Array | None = None) -> Array:
+def triangularize(rows: Array, scale: Array | None = None, exact: int = 0) -> Array:
     """A lower-triangular L with `L @ L.T == rows @ rows.T`, for use under `stop_gradient`.
 
     What is left of a row below rounding error counts as zero. `scale` is the squared size of the
-    terms that were summed into each row; it defaults to the row's own.
+    terms that were summed into each row; it defaults to the row's own. The first `exact` rows also
+    inherit the error of those that are taken out of them, since their rank has to be right.
     """
     floor = ROUNDING**2 * ((rows**2).sum(1) if scale is None else scale)
     if len(rows) <= _UNROLLED_ROWS:
-        return gram_schmidt(rows, floor, unroll=True)
+        return gram_schmidt(rows, floor, exact, unroll=True)
     # Cholesky of the Gram matrix is five times faster, and as accurate when no pivot is small.
     gram = rows @ rows.T
     variance = diagonal(gram)
     empty = jnp.diag(variance == 0)
     factor = lax.linalg.cholesky(gram + empty, symmetrize_input=False)
     accurate = jnp.all(diagonal(factor) ** 2 > jnp.maximum(_WELL_CONDITIONED * variance, floor))
-    return lax.cond(accurate, lambda: factor - empty, lambda: gram_schmidt(rows, floor, unroll=False))
+    return lax.cond(accurate, lambda: factor - empty, lambda: gram_schmidt(rows, floor, exact, unroll=False))
 
 
-def gram_schmidt(rows: Array, floor: Array, *, unroll: bool) -> Array:
+def gram_schmidt(rows: Array, floor: Array, exact: int = 0, *, unroll: bool) -> Array:
     """`triangularize` by modified Gram–Schmidt. Squared lengths up to `floor` count as zero."""
-    factor = (_gram_schmidt_unrolled if unroll else _gram_schmidt_looped)(rows, floor)
+    factor = (_gram_schmidt_unrolled if unroll else _gram_schmidt_looped)(rows, floor, exact)
     return jnp.where((factor**2 <= floor[:, None]) & (floor[:, None] < jnp.inf), 0.0, factor)
 
 
-def _gram_schmidt_unrolled(rows: Array, floor: Array) -> Array:
-    columns = []
+def _gram_schmidt_unrolled(rows: Array, floor: Array, exact: int) -> Array:
+    columns, floors = [], list(floor)
     for i in range(len(rows)):
         products = (rows * rows[0]).sum(1)
-        inverse = jnp.where(products[0] <= floor[i], 0.0, 1 / products[0])
+        inverse = jnp.where(products[0] <= floors[i], 0.0, 1 / products[0])
         columns.append(lax.pad(products * jnp.sqrt(inverse), 0.0, [(i, 0, 0)]))
         # The barriers stop XLA from redoing earlier eliminations inside each later one.
-        rows = lax.optimization_barrier(rows[1:] - lax.optimization_barrier(products[1:] * inverse)[:, None] * rows[0])
+        shares = lax.optimization_barrier(products[1:] * inverse)
+        rows = lax.optimization_barrier(rows[1:] - shares[:, None] * rows[0])
+        for j in range(i + 1, exact):
+            floors[j] += shares[j - i - 1] ** 2 * floors[i]
     return jnp.stack(columns, axis=1)
 
 
-def _gram_schmidt_looped(rows: Array, floor: Array) -> Array:
-    def eliminate(rows: Array, i: Array) -> tuple[Array, Array]:
-        products = jnp.where(jnp.arange(len(rows)) >= i, rows @ rows[i], 0.0)
+def _gram_schmidt_looped(rows: Array, floor: Array, exact: int) -> Array:
+    def eliminate(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        (rows, floor), place = state, jnp.arange(len(state[0]))
+        products = jnp.where(place >= i, rows @ rows[i], 0.0)
         inverse = jnp.where(products[i] <= floor[i], 0.0, 1 / products[i])
-        return rows - jnp.outer(*lax.optimization_barrier((products * inverse, rows[i]))), products * jnp.sqrt(inverse)
+        shares, pivot = lax.optimization_barrier((products * inverse, rows[i]))
+        floor += jnp.where(place < exact, shares**2 * floor[i], 0.0) if exact > 1 else 0.0
+        return (rows - jnp.outer(shares, pivot), floor), products * jnp.sqrt(inverse)
 
-    return lax.scan(eliminate, rows, jnp.arange(len(rows), dtype=jnp.uint32))[1].T
+    return lax.scan(eliminate, (rows, floor), jnp.arange(len(rows), dtype=jnp.uint32))[1].T
 
 
 def invert(factor: Array) -> tuple[Array, Array]:

@@ -62,7 +62,7 @@ class Unscented(Node):
         stretch = (1 + (self.beta - self.alpha**2) * size / spread) ** 0.5
         unexplained = bends + (stretch - 1) * bends.mean(1, keepdims=True)
         if additive:
-            _, cov, factor = kernel(belief.mean)
+            cov, factor = kernel(belief.mean)[1:3]
         else:
             cov = jnp.tensordot(weights, laws.cov, 1)
             factor = psd_factor(jax.lax.stop_gradient(cov))

@@ -45,7 +45,7 @@ class FactoredNormal(dist.Distribution):
     @classmethod
     def of(cls, law: Gaussian) -> "FactoredNormal":
         """The distribution of `law`."""
-        return cls(*law)
+        return cls(*law[:3])
 
     @property
     def factor(self) -> Array:

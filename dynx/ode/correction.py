@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from dynx.gaussian.algebra import Conditional, Gaussian, gain
+from dynx.gaussian.algebra import gain_from_factor
 from dynx.gaussian.factors import ROUNDING, compress, gram_schmidt, invert
 from dynx.ode.equation import Equation
 from dynx.ode.prior import noise_factor, transition
@@ -114,8 +114,10 @@ def _factorize(rows: Array, scale: Array) -> Array:
 
 def _observe(spread: Spread, slope: Array) -> tuple[Spread, Any]:
     def block(cov: Array, factor: Array, slope: Array) -> Any:
-        exact = Gaussian.point(jnp.zeros(len(slope)))._replace(factor=jnp.zeros((len(slope), 0)))
-        return gain(Gaussian(cov[0], cov, factor), Conditional(slope, exact), _factorize)
+        factor, reads = lax.stop_gradient((factor, slope))
+        variance = (factor**2).sum(1)
+        joint = _factorize(jnp.vstack([reads @ factor, factor]), jnp.concatenate([reads**2 @ variance, variance]))
+        return gain_from_factor(joint, cov, slope, jnp.zeros((len(slope),) * 2))
 
     update = _each_block(block, spread.cov, spread.factor, slope)
     errors = None if spread.errors is None else spread.errors - update.matrix @ (slope @ spread.errors)

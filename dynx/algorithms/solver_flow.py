@@ -52,13 +52,10 @@ class _Sensitivity(NamedTuple):
         noise, (_, no_shift, no_noise) = self.flow.field.noise, jax.tree.map(jnp.zeros_like, carried)
         if self.flow.known_path:
             # Only the solver's own error is carried, so a rough slope will do.
-            piece = lax.stop_gradient(piece) if self.flow.solver.adaptive else piece
             jacobian = self._jacobians(piece, 0.5)[0]
-            step = linear_step(
-                lax.stop_gradient(jacobian) if self.flow.solver.adaptive else jacobian, no_shift, no_noise
-            )
-            carried = carried._replace(growth=carried.then(step).growth)
-            return lax.stop_gradient(carried) if self.flow.solver.adaptive else carried
+            if self.flow.solver.adaptive:
+                carried, jacobian = lax.stop_gradient((carried, jacobian))
+            return carried._replace(growth=carried.then(linear_step(jacobian, no_shift, no_noise, terms=3)).growth)
         cov = noise(*self._at(piece, 0.5)).cov * piece.length * self.equation.span / 2 if noise else no_noise
         halves = jnp.tensordot(_MAGNUS, self._jacobians(piece, 0.0, 0.5, 1.0), 1)
         return lax.scan(lambda so_far, half: (so_far.then(linear_step(half, no_shift, cov)), None), carried, halves)[0]

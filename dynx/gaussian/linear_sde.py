@@ -1,5 +1,6 @@
 """Exact transitions and stationary laws of linear stochastic differential equations."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -32,8 +33,8 @@ class LinearStep(NamedTuple):
         )
 
 
-@jax.jit
-def linear_step(matrix: Array, shift: Array, noise_cov: Array) -> LinearStep:
+@functools.partial(jax.jit, static_argnames="terms")
+def linear_step(matrix: Array, shift: Array, noise_cov: Array, terms: int = _SERIES_TERMS) -> LinearStep:
     """Solve dx = (matrix @ x + shift) dt + N(0, noise_cov dt) over unit time. `shift` may be a matrix.
 
     A power series on a short step is doubled up to the whole. Unlike Van Loan's block exponential,
@@ -46,7 +47,7 @@ def linear_step(matrix: Array, shift: Array, noise_cov: Array) -> LinearStep:
         spread = matrix @ sums[1] * weight
         return (jnp.eye(len(matrix)) + matrix @ sums[0] * weight, noise_cov + spread + spread.T), None
 
-    weights = 1 / jnp.arange(_SERIES_TERMS + 1.0, 1.0, -1.0)
+    weights = 1 / jnp.arange(terms + 1.0, 1.0, -1.0)
     (integral, cov), _ = lax.scan(horner, (jnp.eye(len(matrix)), noise_cov), weights)
 
     return _doubled(LinearStep(matrix @ integral, integral @ shift, cov), doublings, stored=2)
@@ -123,4 +124,4 @@ def fastest_rate(matrix: Array) -> Array:
     powers = [jnp.ones(len(matrix))]
     for _ in range(8):
         powers.append(abs(matrix) @ powers[-1])
-    return jnp.where(powers[4].sum() > 0, powers[8].sum() / powers[4].sum(), 0.0) ** 0.25
+    return jnp.sqrt(jnp.sqrt(jnp.where(powers[4].sum() > 0, powers[8].sum() / powers[4].sum(), 0.0)))

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from dynx.gaussian.algebra import gain_from_factor
-from dynx.gaussian.factors import ROUNDING, compress, gram_schmidt, invert
+from dynx.gaussian.factors import ROUNDING, compress, diagonal, gram_schmidt, invert
 from dynx.ode.equation import Equation
 from dynx.ode.prior import noise_factor, transition
 
-_LEAST_VARIANCE = 1e-36
+_LEAST_VARIANCE, _LEAST_PIVOT = 1e-36, 1e-11
 _MOST_UNROLLED_ROWS, _MOST_LOOPED_ROWS = 16, 24
 
 
@@ -83,15 +83,29 @@ def _apply(gains: Array, residual: Array, rows: Array) -> Array:
     return rows - _to_rows((gains * residual.reshape(len(gains), 1, -1)).sum(-1), len(rows))
 
 
-def linearize(equation: Equation, method: str, rows: Array, move: Move, size: Array) -> Linearized:
+def _recent_unit(equation: Equation, rows: Array, residual: Array, slope: Array) -> Array:
+    """About how large each entry's error is in this step.
+
+    A step's one diffusion is shared out in these proportions. An entry whose share is too small for its
+    residual inflates the others' variances, and their gains then spread its error among them.
+    """
+    unit = abs(rows[-2:]).sum(0)
+    if equation.mass is not None:
+        return unit
+    return unit + abs(residual) / diagonal(abs(slope).sum(2)).reshape(-1)
+
+
+def linearize(equation: Equation, method: str, rows: Array, move: Move, size: Array, time_varying: bool) -> Linearized:
     """Evaluate the equation at the predicted `rows`."""
     residual = equation.residual(rows, move.end, move.length)
     slope = equation.slope(method, rows, move.end, move.length)
     blocks, width = slope.shape[:2]
-    slope = slope.reshape(blocks, width, -1)
     # Each entry has its own prior scale, so that the solve does not depend on units.
-    size = jnp.maximum(size, abs(rows[0]) + abs(rows[1]) + abs(rows[-1]))
-    unit = jnp.maximum(size, jnp.where(size.max() > 0, 1e-14 * size.max(), 1.0))
+    unit = size = jnp.maximum(size, abs(rows[0]) + abs(rows[1]) + abs(rows[-1]))
+    if time_varying:
+        unit = _recent_unit(equation, rows, residual, slope) + ROUNDING * size
+    unit = jnp.maximum(unit, jnp.where(unit.max() > 0, 1e-14 * unit.max(), 1.0))
+    slope = slope.reshape(blocks, width, -1)
     noise = jax.vmap(lambda s: jnp.kron(noise_factor(len(rows) - 1), np.eye(width) * s))(unit.reshape(blocks, width))
 
     def project(slope: Array, noise: Array, residual: Array) -> tuple[Array, Array]:
@@ -104,19 +118,31 @@ def linearize(equation: Equation, method: str, rows: Array, move: Move, size: Ar
     return Linearized(residual, slope, size, noise, (white**2).mean() + _LEAST_VARIANCE, _to_rows(error, len(rows)))
 
 
-def _factorize(rows: Array, scale: Array) -> Array:
-    """`triangularize` for a prior that is always ill conditioned and a residual of full rank."""
-    if len(rows) <= _MOST_LOOPED_ROWS:
-        return gram_schmidt(rows, ROUNDING**2 * scale, unroll=len(rows) <= _MOST_UNROLLED_ROWS)
-    factor = jnp.linalg.qr(jnp.pad(rows, [(0, 0), (0, max(len(rows) - rows.shape[1], 0))]).T, mode="r").T
-    return factor * jnp.where(jnp.diag(factor) < 0, -1.0, 1.0)
+def _joint_factor(factor: Array, slope: Array) -> Array:
+    """A block-triangular factor of `slope @ x` and x, for an x that is always ill conditioned."""
+    size, count = len(factor), len(slope)
+    if size + count <= _MOST_LOOPED_ROWS:
+        variance = (factor**2).sum(1)
+        floor = ROUNDING**2 * jnp.concatenate([slope**2 @ variance, variance])
+        return gram_schmidt(jnp.vstack([slope @ factor, factor]), floor, unroll=size + count <= _MOST_UNROLLED_ROWS)
+    root = factor if factor.shape[1] == size else _square(factor)
+    basis, upper = jnp.linalg.qr((slope @ root).T)
+    sign = jnp.where(diagonal(upper) < 0, -1.0, 1.0)
+    cross = root @ basis
+    return jnp.block([[upper.T * sign, jnp.zeros((count, size))], [cross * sign, root - cross @ basis.T]])
+
+
+def _square(factor: Array) -> Array:
+    """By Cholesky, which is three times faster than QR, if that leaves each pivot a few digits."""
+    gram = factor @ factor.T
+    root = lax.linalg.cholesky(gram, symmetrize_input=False)
+    accurate = (diagonal(root) ** 2 > _LEAST_PIVOT * diagonal(gram)).all()
+    return lax.cond(accurate, lambda: root, lambda: jnp.linalg.qr(factor.T, mode="r").T)
 
 
 def _observe(spread: Spread, slope: Array) -> tuple[Spread, Any]:
     def block(cov: Array, factor: Array, slope: Array) -> Any:
-        factor, reads = lax.stop_gradient((factor, slope))
-        variance = (factor**2).sum(1)
-        joint = _factorize(jnp.vstack([reads @ factor, factor]), jnp.concatenate([reads**2 @ variance, variance]))
+        joint = _joint_factor(*lax.stop_gradient((factor, slope)))
         return gain_from_factor(joint, cov, slope, jnp.zeros((len(slope),) * 2))
 
     update = _each_block(block, spread.cov, spread.factor, slope)

@@ -145,7 +145,7 @@ class Solver(Node):
             if spread is None:
                 rows = correct_with_gains(equation, predicted, move)
             else:
-                local = linearize(equation, self.method, predicted, move, spread.size)
+                local = linearize(equation, self.method, predicted, move, spread.size, self.time_varying)
                 rows, spread, _ = correct(equation, predicted, spread, move, local, self.time_varying)
             return Path(rows, follower.follow(path.carried, Piece(predicted, rows, move.end, move.length)), spread)
 
@@ -162,7 +162,7 @@ class Solver(Node):
             h = left / jnp.ceil(left / jnp.minimum(carry[0], longest) - 1e-3)
             move = Move(control.time + h, h, control.last_step)
             predicted = move.matrix(path.rows) @ path.rows
-            local = linearize(equation, self.method, predicted, move, spread.size)
+            local = linearize(equation, self.method, predicted, move, spread.size, self.time_varying)
             piece = Piece(predicted, predicted - local.local_error, move.end, h)
             after = equation.state(piece.corrected, h)
             error = tolerance.error_norm(2 * equation.state(local.local_error, h), before, after, h)

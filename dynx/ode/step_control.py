@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from dynx.gaussian.linear_sde import fastest_rate
 
@@ -47,10 +47,13 @@ class Tolerance(NamedTuple):
 
         An entry at rest shows no error at any step size, yet its gradient still has to be resolved.
         """
-        slope = slope.reshape(len(slope), -1, len(slope))
-        rate = jnp.stack([fastest_rate(slope[:, k]) ** (1 / (order - k)) for k in range(order)]).sum()
+
+        def ratio(slope: Array) -> Array:
+            rate = jnp.stack([fastest_rate(slope[:, k]) ** (1 / (order - k)) for k in range(order)]).sum()
+            return jnp.minimum(5 * rate, 64 * h)
+
         at_rest = (self.after(after).moved <= 1e-9 * abs(after)).any()
-        return jnp.where(at_rest, jnp.minimum(5 * rate, 64 * h), 0.0)
+        return lax.cond(at_rest, ratio, lambda _: jnp.zeros(()), slope.reshape(len(slope), -1, len(slope)))
 
 
 def step_factor(error: Array, previous_error: Array, order: int, is_first: Array) -> Array:

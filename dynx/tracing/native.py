@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from dynx.tracing.gamma import digamma, log_gamma
@@ -23,6 +23,7 @@ from dynx.tracing.windows import window_length, windowed_scan
 _LIBRARY_REDUCTION, _VECTOR = 4096, 8
 _LARGEST_PRODUCT = 32 * 24 * 24
 _LARGEST_FACTOR = 32
+_LIBRARY_ONLY = ("qr", "lu", "svd", "eigh", "sort", "fft")
 
 
 def native(function: Callable[..., Any], *args: Any) -> Any:
@@ -35,27 +36,44 @@ def native(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
-def _rewrite(value: Any) -> Any:
+def _rewrite(value: Any, whole: bool = True) -> Any:
+    """`whole` says whether the loop that `value` is in can become one function."""
     if type(value) is tuple:
-        return tuple(map(_rewrite, value))
+        return tuple(_rewrite(item, whole) for item in value)
     if isinstance(value, Jaxpr):
-        return value.replace(eqns=list(map(_rewrite_equation, value.eqns)))
+        return value.replace(eqns=[_rewrite_equation(eqn, whole) for eqn in value.eqns])
     if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_rewrite(value.jaxpr))
+        return value.replace(jaxpr=_rewrite(value.jaxpr, whole))
     return value
 
 
-def _rewrite_equation(eqn: Any) -> Any:
-    if eqn.primitive.name in _KERNELS:
-        types = tuple(jax.ShapeDtypeStruct(v.aval.shape, eqn.outvars[0].aval.dtype) for v in eqn.invars)
-        call = _unrolled(eqn.primitive.name, types, tuple(eqn.params.items()))
-        if call and all(v.aval.dtype == jnp.float64 for v in [*eqn.invars, *eqn.outvars]):
-            return eqn.replace(primitive=call.primitive, params=call.params)
-    eqn = eqn.replace(params={name: _rewrite(value) for name, value in eqn.params.items()})
-    if eqn.primitive.name == "scan" and (window := window_length(eqn)):
+def _rewrite_equation(eqn: Any, whole: bool) -> Any:
+    if _is_small(eqn, whole):
+        call = _unrolled(eqn.primitive.name, _types(eqn), tuple(eqn.params.items()))
+        return eqn.replace(primitive=call.primitive, params=call.params)
+    if eqn.primitive.name in ("scan", "while"):
+        whole = not _needs_library(eqn)
+    eqn = eqn.replace(params={name: _rewrite(value, whole) for name, value in eqn.params.items()})
+    if eqn.primitive.name == "scan" and whole and (window := window_length(eqn)):
         call = _call(functools.partial(windowed_scan, eqn, window), [v.aval for v in eqn.invars])
         return eqn.replace(primitive=call.primitive, params=call.params)
     return eqn
+
+
+def _types(eqn: Any) -> tuple[Any, ...]:
+    return tuple(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars)
+
+
+def _is_small(eqn: Any, whole: bool) -> bool:
+    if eqn.primitive.name not in _KERNELS or any(v.aval.dtype != jnp.float64 for v in [*eqn.invars, *eqn.outvars]):
+        return False
+    return _KERNELS[eqn.primitive.name][0](*_types(eqn), whole=whole, **eqn.params)
+
+
+def _needs_library(eqn: Any) -> bool:
+    if eqn.primitive.name in (*_KERNELS, *_LIBRARY_ONLY):
+        return not _is_small(eqn, whole=True)
+    return any(_needs_library(inner) for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
 
 
 def _call(function: Callable[..., Any], types: Any) -> Any:
@@ -66,17 +84,17 @@ def _call(function: Callable[..., Any], types: Any) -> Any:
 
 @functools.cache
 def _unrolled(name: str, types: tuple[Any, ...], params: tuple[Any, ...]) -> Any:
-    is_small, kernel = _KERNELS[name]
-    return _call(functools.partial(kernel, **dict(params)), types) if is_small(*types, **dict(params)) else None
+    return _call(functools.partial(_KERNELS[name][1], **dict(params)), types)
 
 
-def _is_small_product(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> bool:
+def _is_small_product(a: Any, b: Any, *, whole: bool, dimension_numbers: Any, **_: Any) -> bool:
     (summed, _), (batch, _) = dimension_numbers
     inner, batches = (math.prod(a.shape[i] for i in axes) for axes in (summed, batch))
     if not a.size * b.size:
         return False
     work = a.size * b.size // (inner * batches)
-    return inner <= 4 or work < _LIBRARY_REDUCTION or (inner <= 48 and work <= _LARGEST_PRODUCT)
+    # The library is faster for a product of middle size, so that is unrolled only to keep its loop whole.
+    return inner <= 4 or work < _LIBRARY_REDUCTION or (whole and inner <= 48 and work <= _LARGEST_PRODUCT)
 
 
 def _product(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:

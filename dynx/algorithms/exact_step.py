@@ -16,10 +16,10 @@ from dynx.models.first_order import FirstOrderEvolution
 def linear_sde_step(evolution: FirstOrderEvolution, size: int, u: Any, t: Any, dt: Any) -> LinearStep:
     """The step over `dt` of a linear SDE whose coefficients stay as they are at `t`."""
     origin = jnp.zeros(size)
-    jacobian = jax.jacfwd(evolution.drift)(origin, u, t)
+    jacobian, offset = jax.jacfwd(evolution.drift)(origin, u, t), evolution.drift(origin, u, t)
     # Integrating the identity, not the offset, keeps the exponential free of the controls.
-    step = invariant_step(jacobian, evolution.noise(origin, u, t).cov, dt)
-    return step._replace(shift=step.shift @ evolution.drift(origin, u, t))
+    step = invariant_step(jacobian, offset if u is None else jnp.eye(size), evolution.noise(origin, u, t).cov, dt)
+    return step if u is None else step._replace(shift=step.shift @ offset)
 
 
 def exact_step(evolution: FirstOrderEvolution, y: Array, u: Any, t_now: Any, t_next: Any) -> FactoredNormal:

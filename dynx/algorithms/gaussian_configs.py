@@ -1,10 +1,11 @@
 """The Gaussian filters that a user can choose."""
 
+import functools
 from typing import Any
 
 from jax import Array, lax
 
-from dynx.algorithms import iterated, steady_state
+from dynx.algorithms import covariance_form, iterated, steady_state
 from dynx.algorithms.diffuse import DiffuseFilter
 from dynx.algorithms.gaussian_chain import GaussianChain
 from dynx.algorithms.kalman import GaussianFilter
@@ -16,6 +17,7 @@ from dynx.algorithms.system import System
 from dynx.gaussian.algebra import Gaussian
 from dynx.gaussian.linearization import Rule, Unscented
 from dynx.models.checks import check_count
+from dynx.tracing.loops import or_else
 
 
 class KFConfig(GaussianFilter):
@@ -40,6 +42,12 @@ class KFConfig(GaussianFilter):
         if steady_state.applies(system, series):
             return steady_state.log_likelihoods(system, series, self.start(system, series))
         return super().log_likelihoods(system, series)
+
+    def log_likelihood(self, system: System, series: Series) -> Array:
+        careful = functools.partial(super().log_likelihood, system, series)
+        if steady_state.applies(system, series) or not covariance_form.applies(system, series):
+            return careful()
+        return or_else(covariance_form.log_likelihood(system, series, self.start(system, series)), careful)
 
     def smooth(self, system: System, series: Series) -> GaussianChain:
         if steady_state.applies(system, series):

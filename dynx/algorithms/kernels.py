@@ -91,6 +91,10 @@ class Kernel(Transition):
     def law(self, x: Array, inputs: Inputs) -> dist.Distribution:
         return self.function(x, *inputs)
 
+    def tangent(self, x: Array, inputs: Inputs) -> Conditional:
+        """The linear conditional that touches this one at `x`."""
+        return Taylor()(lambda x: moments(self.law(x, inputs)), Gaussian.point(x))
+
     def linearize(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> Conditional:
         def kernel(x: Array) -> Gaussian:
             return moments(self.law(x, inputs))
@@ -98,7 +102,7 @@ class Kernel(Transition):
         if not self.is_linear:
             return rule(kernel, belief, self.is_additive)
         # The slope at a fixed point is the same, and leaves the loop.
-        return Conditional(Taylor()(kernel, Gaussian.point(jnp.zeros_like(belief.mean))).slope, kernel(belief.mean))
+        return Conditional(self.tangent(jnp.zeros_like(belief.mean), inputs).slope, kernel(belief.mean))
 
     def log_prob(self, value: Array, x: Array, inputs: Inputs, seen: Array | None = None) -> Array:
         """The log density of the `seen` entries of `value` given `x`."""

@@ -81,7 +81,9 @@ def _filter(start: Gaussian, rows: _Row) -> Gaussian:
     def serial() -> Gaussian:
         return lax.scan(lambda belief, row: (_step(belief, row)[0],) * 2, start, rows)[1]
 
-    return lax.cond(same_means.all() & same_factors.all() & ~jax.vmap(is_noiseless)(rows.sensors).any(), lambda: beliefs, serial)
+    return lax.cond(
+        same_means.all() & same_factors.all() & ~jax.vmap(is_noiseless)(rows.sensors).any(), lambda: beliefs, serial
+    )
 
 
 def _recur(slopes: Array, changes: Array, carry_over: Callable[[Array, Array], Array], reverse: bool = False) -> Array:

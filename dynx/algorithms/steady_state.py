@@ -15,20 +15,11 @@ from dynx.algorithms.series import Series, Step
 from dynx.algorithms.system import System
 from dynx.gaussian.algebra import Conditional, Gain, Gaussian, gain, marginalize
 from dynx.gaussian.factors import diagonal
-from dynx.gaussian.linearization import Taylor
 from dynx.tracing.loops import select, take
 from dynx.tracing.staging import stage
 
 _CHUNK, _FEWEST_ROWS, _STORED_NUMBERS = 16, 128, 2**21
 _NOTHING: Any = None  # in the place of a field that need not be stored
-
-
-def _conditionals(system: System, step: Step) -> list[Conditional]:
-    origin = Gaussian.point(jnp.zeros(system.size))
-    return [
-        system.transition.linearize(Taylor(), origin, step.move),
-        system.observation.linearize(Taylor(), origin, step.here),
-    ]
 
 
 def applies(system: System, series: Series) -> bool:
@@ -38,14 +29,14 @@ def applies(system: System, series: Series) -> bool:
     ):
         return False
     matrices = stage(
-        lambda row: [(c.slope, c.at_centre.cov) for c in _conditionals(system, series.fill(row))], take(series.rows, 0)
+        lambda row: [(c.slope, c.at_centre.cov) for c in system.linear_parts(series.fill(row))], take(series.rows, 0)
     )
     return not matrices.uses(0)
 
 
 def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, keep: Callable[[Gain], Any]) -> Any:
     """The last covariance, and `keep(gain)` for each row. Gains are computed in chunks until they settle."""
-    size, (move, sensors) = system.size, _conditionals(system, series.at(1))
+    size, (move, sensors) = system.size, system.linear_parts(series.at(1))
     stay = Conditional.identity(move.at_centre.mean, move.at_centre.factor.shape[1])
 
     def row(belief: Gaussian, index: Array) -> Any:
@@ -109,9 +100,11 @@ def log_likelihoods(system: System, series: Series, start: Gaussian) -> Array:
 
 
 def _segment(system: System, series: Series, start: Gaussian) -> tuple[Gaussian, Array]:
-    last, updates = _each_row(system, series, start, False, lambda g: g._replace(cov=_NOTHING, factor=_NOTHING, rounding=_NOTHING))
+    last, updates = _each_row(
+        system, series, start, False, lambda g: g._replace(cov=_NOTHING, factor=_NOTHING, rounding=_NOTHING)
+    )
     predicted, updated, innovations = _means(system, series, start, updates.matrix)
-    sensors = _conditionals(system, series.at(1))[1]
+    sensors = system.linear_parts(series.at(1))[1]
 
     def density(update: Gain, mean: Array, y: Array, innovation: Array) -> Array:
         about_mean = sensors._replace(at_centre=sensors.at_centre._replace(mean=y - innovation))

@@ -8,7 +8,7 @@ from jax import Array
 
 from dynx.algorithms.kernels import Kernel, Transition
 from dynx.algorithms.series import Step
-from dynx.gaussian.algebra import Gaussian, independent
+from dynx.gaussian.algebra import Conditional, Gaussian, independent
 from dynx.models.distributions import FactoredNormal, draw, moments
 from dynx.tracing.node import Node
 from dynx.tracing.staging import Staged
@@ -69,6 +69,12 @@ class System(Node):
     def initial_moments(self, step: Step) -> Gaussian:
         """The mean and covariance at the first row."""
         return independent(*map(moments, self.initial_laws(step)))
+
+    def linear_parts(self, step: Step) -> tuple[Conditional, Conditional]:
+        """A linear model's transition and sensors, about the origin."""
+        assert isinstance(self.transition, Kernel)
+        origin = jnp.zeros(self.size)
+        return self.transition.tangent(origin, step.move), self.observation.tangent(origin, step.here)
 
     def starts_consistently(self, step: Step) -> Array:
         """Whether the initial mean meets the equation's constraints and invariants."""

@@ -146,9 +146,9 @@ def psd_factor(cov: Array) -> Array:
 
 
 @jax.jit
-def checked_factor(cov: Array) -> Array:
-    """`psd_factor`, or NaN if `cov` is not a covariance even allowing for single precision."""
+def checked(cov: Array) -> tuple[Array, Array]:
+    """`cov` and its `psd_factor`; both NaN if it is not a covariance even allowing for single precision."""
     factor, std = psd_factor(cov), jnp.sqrt(diagonal(lax.stop_gradient(cov)))
     scale = jnp.outer(std, std)
     valid = (abs(factor @ factor.T - symmetrize(cov)) <= 1e-4 * scale) & (abs(cov - cov.T) <= 1e-2 * scale)
-    return jnp.where(valid.all(), factor, jnp.nan)
+    return jnp.where(valid.all(), cov, jnp.nan), jnp.where(valid.all(), factor, jnp.nan)

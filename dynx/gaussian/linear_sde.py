@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 _SERIES_TERMS, _SERIES_RADIUS, _MOST_DOUBLINGS = 12, 0.25, 64
-_TABLE_TERMS, _TABLE_RADIUS = 32, 2.0
+_STORED_DOUBLINGS, _TABLE_TERMS, _TABLE_RADIUS = 2, 32, 2.0
 
 
 class LinearStep(NamedTuple):
@@ -50,7 +49,7 @@ def linear_step(matrix: Array, shift: Array, noise_cov: Array, terms: int = _SER
     weights = 1 / jnp.arange(terms + 1.0, 1.0, -1.0)
     (integral, cov), _ = lax.scan(horner, (jnp.eye(len(matrix)), noise_cov), weights)
 
-    return _doubled(LinearStep(matrix @ integral, integral @ shift, cov), doublings, stored=2)
+    return _doubled(LinearStep(matrix @ integral, integral @ shift, cov), doublings)
 
 
 def _halvings(size: Array) -> tuple[Array, Array]:
@@ -58,28 +57,46 @@ def _halvings(size: Array) -> tuple[Array, Array]:
     size = lax.stop_gradient(size)
 
     def halve() -> tuple[Array, Array]:
-        count = jnp.ceil(jnp.log2(size))
-        return count, jnp.where(count > _MOST_DOUBLINGS, jnp.nan, jnp.exp2(-count))
+        count = jnp.ceil(jnp.log2(jnp.maximum(size, 1)))
+        return jnp.where(count <= _MOST_DOUBLINGS, count, 0.0), jnp.where(
+            count <= _MOST_DOUBLINGS, jnp.exp2(-count), jnp.nan
+        )
 
     return lax.cond(size <= 1, lambda: (jnp.zeros(()), jnp.ones(())), halve)
 
 
-def _doubled(step: LinearStep, count: Array, stored: int) -> LinearStep:
-    """Most steps need at most `stored` doublings. The rest are recomputed in the backward pass."""
+def _doubled(step: LinearStep, count: Array) -> LinearStep:
+    """Most steps need few doublings. The rest are recomputed in the backward pass."""
 
     def double(step: LinearStep, levels: range) -> LinearStep:
         def once(step: LinearStep, level: Array) -> tuple[LinearStep, None]:
             return lax.cond(level < count, lambda: step.then(step), lambda: step), None
 
-        return lax.scan(once, step, jnp.array(levels))[0] if levels else step
+        return lax.scan(once, step, jnp.array(levels))[0]
 
-    finish = jax.checkpoint(lambda step: double(step, range(stored, _MOST_DOUBLINGS)), prevent_cse=False)
-    return lax.cond(count > stored, finish, lambda step: step, double(step, range(stored)))
+    finish = jax.checkpoint(lambda step: double(step, range(_STORED_DOUBLINGS, _MOST_DOUBLINGS)), prevent_cse=False)
+    return lax.cond(count > _STORED_DOUBLINGS, finish, lambda step: step, double(step, range(_STORED_DOUBLINGS)))
+
+
+def _double(step: LinearStep, count: Array) -> LinearStep:
+    return lax.while_loop(lambda c: c[1] > 0, lambda c: (c[0].then(c[0]), c[1] - 1), (step, count))[0]
+
+
+def _undouble(saved: tuple[LinearStep, Array], cotangent: LinearStep) -> tuple[LinearStep, None]:
+    def back(carry: tuple[LinearStep, Array]) -> tuple[LinearStep, Array]:
+        return jax.vjp(lambda step: step.then(step), _double(saved[0], carry[1] - 1))[1](carry[0])[0], carry[1] - 1
+
+    return lax.while_loop(lambda c: c[1] > 0, back, (cotangent, saved[1]))[0], None
+
+
+# Unlike `_doubled` it has no forward mode, but it stores nothing, and many gaps can take it at once.
+_doubled_without_tape = jax.custom_vjp(_double)
+_doubled_without_tape.defvjp(lambda step, count: (_double(step, count), (step, count)), _undouble)
 
 
 @jax.jit
-def invariant_step(matrix: Array, noise_cov: Array, dt: Array) -> LinearStep:
-    """`linear_step` over `dt`, with the identity as the shift, for a matrix that is used for many gaps.
+def invariant_step(matrix: Array, shift: Array, noise_cov: Array, dt: Array) -> LinearStep:
+    """`linear_step` over `dt`, for coefficients that are used for many gaps.
 
     The series' terms do not depend on `dt`, so they leave the filter's loop. A gap then costs a
     weighted sum of them, and no matrix product.
@@ -91,25 +108,19 @@ def invariant_step(matrix: Array, noise_cov: Array, dt: Array) -> LinearStep:
     )
     unit = lax.stop_gradient(jnp.where(rate > 0, 1 / rate, 1.0))
 
-    def next_terms(terms: Array, k: Array) -> tuple[Array, Array]:
-        power, spread = matrix @ terms * unit / k
-        return jnp.stack([power, spread + spread.T]), terms
+    def next_terms(terms: LinearStep, k: Array) -> tuple[LinearStep, LinearStep]:
+        # A nilpotent matrix has no rate, and its series ends.
+        factor = jnp.where((rate > 0) | (k < 9), unit / k, 0.0) * matrix
+        spread = factor @ terms.cov
+        return LinearStep(factor @ terms.growth, factor @ terms.shift, spread + spread.T), terms
 
-    terms = lax.scan(
-        next_terms, jnp.stack([jnp.eye(len(matrix)), noise_cov]) * unit, jnp.arange(2.0, _TABLE_TERMS + 2)
-    )[1]
-    # A nilpotent matrix has no rate, and its series ends.
-    terms, longest = (
-        terms * ((rate > 0) | (np.arange(_TABLE_TERMS) < 8))[:, None, None, None],
-        _TABLE_RADIUS / lax.stop_gradient(rate),
-    )
-
-    doublings, fraction = _halvings(dt / longest)
+    first = LinearStep(matrix * unit, shift * unit, noise_cov * unit)
+    terms = lax.scan(next_terms, first, jnp.arange(2.0, _TABLE_TERMS + 2))[1]
+    doublings, fraction = _halvings(dt * rate / _TABLE_RADIUS)
     powers = (dt * fraction / unit)[None]
     while len(powers) < _TABLE_TERMS:
         powers = jnp.concatenate([powers, jnp.minimum(powers * powers[-1], 1e150)])
-    integral, cov = jnp.tensordot(powers, terms, 1)
-    return _doubled(LinearStep(matrix @ integral, integral, cov), doublings, stored=0)
+    return _doubled_without_tape(jax.tree.map(lambda table: jnp.tensordot(powers, table, 1), terms), doublings)
 
 
 @jax.jit

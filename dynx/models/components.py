@@ -204,7 +204,7 @@ class _Process(Component):
 
     def step(self, dt: Any) -> tuple[Array, Array]:
         process = self.prior.process()
-        step = invariant_step(process.drift, process.noise @ process.noise.T, dt)
+        step = invariant_step(process.drift, jnp.zeros(self.size), process.noise @ process.noise.T, dt)
         return step.slope, step.cov
 
     def share(self, x: Array, u: Any) -> Array:

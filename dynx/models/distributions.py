@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from dynx.gaussian.algebra import LOG_2PI, Conditional, Gaussian, log_density
-from dynx.gaussian.factors import checked_factor, diagonal
+from dynx.gaussian.factors import checked, diagonal
 from dynx.models.checks import as_array, batch_hint, nonnegative
 from dynx.tracing.node import holds_arrays
 
@@ -52,7 +52,7 @@ class FactoredNormal(dist.Distribution):
         """A matrix F, `(..., d, k)`, with `F @ F.T` the covariance."""
         if self._factor is not None:
             return self._factor
-        return jnp.vectorize(checked_factor, signature="(d,d)->(d,d)")(jnp.asarray(self.covariance_matrix, float))
+        return jnp.vectorize(checked, signature="(d,d)->(d,d),(d,d)")(jnp.asarray(self.covariance_matrix, float))[1]
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draws of shape `sample_shape + batch_shape + (d,)`."""
@@ -106,9 +106,9 @@ def standardize(name: str, law: Any) -> dist.Distribution:
     if isinstance(base, dist.MultivariateNormal | dist.LowRankMultivariateNormal):
         base = FactoredNormal(base.loc, base.covariance_matrix)
     if isinstance(base, FactoredNormal):
-        return FactoredNormal(
-            vector(base.loc), jnp.asarray(base.covariance_matrix, float), jnp.asarray(base.factor, float)
-        )
+        cov = jnp.asarray(base.covariance_matrix, float)
+        spread = checked(cov) if base._factor is None else (cov, jnp.asarray(base._factor, float))
+        return FactoredNormal(vector(base.loc), *spread)
     return jax.tree.map(lambda x: jnp.asarray(x, float if jnp.result_type(x).kind == "f" else None), _whole(law))
 
 

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from dynx.gaussian.algebra import Gaussian
-from dynx.gaussian.factors import checked_factor
+from dynx.gaussian.factors import checked
 from dynx.models.checks import as_array, as_covariance, as_vector, check_call
 from dynx.models.priors import GaussMarkovPrior, split_states
 
@@ -139,8 +139,8 @@ class ContinuousTimeStateEvolution:
             return Gaussian.from_factor(jnp.zeros_like(x), coefficient)
         cov = self.diffusion_covariance
         cov = as_covariance("diffusion_covariance", cov(x, u, t) if callable(cov) else cov, coefficient.shape[1])
-        cov = jnp.asarray(cov, float)
-        return Gaussian(jnp.zeros_like(x), coefficient @ cov @ coefficient.T, coefficient @ checked_factor(cov))
+        cov, factor = checked(jnp.asarray(cov, float))
+        return Gaussian(jnp.zeros_like(x), coefficient @ cov @ coefficient.T, coefficient @ factor)
 
 
 class SecondOrderStateEvolution(ContinuousTimeStateEvolution):

@@ -19,6 +19,20 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether it holds for any member. A `cond` on it still skips a branch there."""
+    return flag
+
+
+anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags.any()), False))
+
+
+def or_else(quick: Array, careful: Callable[[], Array]) -> Array:
+    """`quick` if it is finite, else `careful()`, which costs nothing to run or differentiate until then."""
+    return lax.cond(anywhere(~jnp.isfinite(quick).all()), jax.checkpoint(careful), lambda: quick)
+
+
 def each(function: Callable[..., Any]) -> Callable[..., Any]:
     """`vmap` over the last axis, which is where a long axis must be to fill the CPU's vector lanes."""
     return jax.vmap(function, in_axes=-1, out_axes=-1)

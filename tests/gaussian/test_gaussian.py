@@ -33,7 +33,7 @@ def test_linear_steps_match_van_loan(F):
     F, W = np.array(F, float), np.diag([0.0, 2.0])
     for dt in (1e-6, 0.3, 7.0, 120.0):
         A, b, Q = discretize(F, W, dt, np.ones(2))
-        for step in (linear_step(F * dt, np.eye(2) * dt, W * dt), invariant_step(F, W, dt)):
+        for step in (linear_step(F * dt, np.eye(2) * dt, W * dt), invariant_step(F, np.eye(2), W, dt)):
             close(step.slope, A, 1e-7)
             close(step.shift.sum(1), b, 1e-7)
             np.testing.assert_allclose(step.cov, Q, rtol=1e-6, atol=1e-9 * np.sqrt(Q[0, 0] * Q[1, 1]))

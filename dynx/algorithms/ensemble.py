@@ -3,6 +3,7 @@
 An ensemble is `(d, N)`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -15,11 +16,15 @@ from dynx.algorithms.posterior import Mixture, Paths
 from dynx.algorithms.protocol import FilterConfig, refuse_special_states
 from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import LOG_2PI, Conditional, standard_normal
-from dynx.gaussian.factors import attach_derivative, diagonal, invert, triangularize
+from dynx.gaussian.algebra import Conditional, whiten
+from dynx.gaussian.factors import diagonal, triangularize
+from dynx.gaussian.noise import standard_normal
 from dynx.models.checks import as_matrix, check_count, check_parameter
 from dynx.models.distributions import moments
-from dynx.tracing.loops import each
+from dynx.tracing.lanes import each
+
+# An ensemble's gradient is bound by memory, so what is cheap to work out again is not stored.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 def gaspari_cohn(distance: Array) -> Array:
@@ -74,7 +79,8 @@ class EnKFConfig(FilterConfig):
         return jax.random.fold_in(step.key, 4 * self.seed + purpose)
 
     def _noise(self, key: Array, factor: Array) -> Array:
-        return factor @ _centred(standard_normal(key, (factor.shape[1], self.n_members)))
+        draws = _centred(standard_normal(key, (factor.shape[1], self.n_members)))
+        return _recomputed(lambda factor: factor @ draws.astype(float))(factor)
 
     def _taper(self, system: System) -> Array | None:
         if self.localization is None:
@@ -96,13 +102,13 @@ class EnKFConfig(FilterConfig):
         transition, key = system.transition, self._key(step, 1)
         if isinstance(transition, Kernel) and transition.is_additive:
             noise = self._noise(key, transition.law(jnp.zeros(system.size), step.move).factor)
-            return each(lambda x: transition.law(x, step.move).mean)(state) + noise
+            return _recomputed(each(lambda x: transition.law(x, step.move).mean))(state) + noise
         return each(lambda key, x: transition.draw(key, x, step.move))(jax.random.split(key, self.n_members).T, state)
 
     def advance(self, system: System, state: Array, step: Step) -> Array:
         members = super().advance(system, state, step)
         if isinstance(self.inflation, float) and self.inflation == 1:
-            return members
+            return members  # the default, which saves a pass over the ensemble
         return members + jnp.where(step.moves & step.seen.any(), self.inflation - 1, 0.0) * _centred(members)
 
     def update(self, system: System, state: Array, step: Step) -> tuple[Array, Array]:
@@ -113,11 +119,11 @@ class EnKFConfig(FilterConfig):
         noise = moments(system.observation.law(centre, step.here))
         noise = Conditional(jnp.zeros((len(step.y), 1)), noise).masked(step.seen).at_centre
         spread = _anomalies(predicted)
-        cross, cov, taper = _anomalies(state) @ spread.T, spread @ spread.T, self._taper(system)
+        # The spread sums to zero, so the centre drops out of this product and needs no derivative.
+        cross = jnp.inner(state - lax.stop_gradient(centre)[:, None], spread) / (self.n_members - 1) ** 0.5
+        cov, taper = jnp.inner(spread, spread), self._taper(system)
         if taper is None:
-            root = attach_derivative(
-                triangularize(lax.stop_gradient(jnp.hstack([spread, noise.factor]))), cov + noise.cov
-            )
+            root, cov = triangularize(lax.stop_gradient(jnp.hstack([spread, noise.factor]))), cov + noise.cov
         else:
             # A sensor sits where the states that it reads do.
             reads = lax.stop_gradient(abs(jax.jacfwd(expected)(centre)))
@@ -126,14 +132,11 @@ class EnKFConfig(FilterConfig):
             reach, reads = (jnp.where(length > 0, matrix / length, 0.0) for matrix in (reach, reads.T))
             cross, cov = cross * reach, cov * (reads.T @ reach) + noise.cov
             empty = jnp.diag(diagonal(cov) == 0)
-            root = jnp.linalg.cholesky(cov + empty) - empty
-        inverse, alive = invert(root)
-        whitener = inverse * alive[:, None]
+            root = jnp.linalg.cholesky(lax.stop_gradient(cov) + empty) - empty
+        whitener, log_scale = whiten(root, cov)
         innovations = step.y[:, None] + self._noise(self._key(step, 2), noise.factor) - predicted
-        log_scale = (jnp.log(jnp.where(alive, diagonal(root), 1.0)) + alive * LOG_2PI / 2).sum()
-        return state + cross @ whitener.T @ whitener @ innovations, -0.5 * (
-            (whitener @ (step.y - predicted.mean(1))) ** 2
-        ).sum() - log_scale
+        misfit = ((whitener @ (step.y - predicted.mean(1))) ** 2).sum()
+        return state + jnp.inner(cross, whitener) @ whitener @ innovations, -misfit / 2 - log_scale
 
     def marginal(self, system: System, state: Array) -> Mixture:
         # Stretched so that the points' own covariance is the ensemble's unbiased one.

@@ -1,5 +1,6 @@
 """The forward–backward algorithm for a categorical state."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,9 @@ from dynx.algorithms.posterior import Mixture
 from dynx.algorithms.protocol import FilterConfig, only_derivative, refuse_special_states
 from dynx.algorithms.series import Series, Step
 from dynx.algorithms.system import System
-from dynx.tracing.loops import prefix_scan, take
+from dynx.tracing.loops import or_else, prefix_scan, take
 
-_SAFE_PROBABILITY = 1e-120
+_SAFE_PROBABILITY, _TINY = 1e-120, 1e-140
 
 
 def _matrix(system: System, step: Step) -> Array:
@@ -81,21 +82,25 @@ class HMMConfig(FilterConfig):
 
     def log_likelihoods(self, system: System, series: Series) -> Array:
         """With plain probabilities if none comes near underflow, which is several times faster than logs."""
-        in_logs = super().log_likelihoods
+        in_logs = functools.partial(super().log_likelihoods, system, series)
         if self.parallel:
-            return in_logs(system, series)
+            return in_logs()
         emissions = series.map(lambda step: _emissions(system, step))
         top = lax.stop_gradient(emissions.max(1))
 
-        def row(probs: Array, step: Step, likelihood: Array) -> tuple[Array, tuple[Array, Array]]:
-            predicted = probs @ _matrix(system, step)
-            total = jnp.maximum(predicted @ likelihood, _SAFE_PROBABILITY)
-            return predicted * likelihood / total, (total, jnp.where(step.moves, predicted.min(), total))
+        def row(weights: Array, step: Step, likelihood: Array) -> tuple[Array, Array]:
+            moved = weights @ transition_matrix(system.transition, system.categories, step.move)
+            # Any scale will do, so it needs no derivative, and the product above need not wait for it.
+            predicted = jnp.where(step.moves, moved, weights) / lax.stop_gradient(weights.sum() + _TINY)
+            return predicted * likelihood, predicted
 
         likelihoods = jnp.exp(emissions - jnp.where(top == -jnp.inf, 0.0, top)[:, None])
-        totals, least = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
+        predicted = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
+        totals = (predicted * likelihoods).sum(1) / (predicted.sum(1) + _TINY) + _TINY
         quick = jnp.where(series.rows.seen.any(1), jnp.log(totals) + top, only_derivative(jnp.log(totals)))
-        return lax.cond(least.min() > _SAFE_PROBABILITY, lambda: quick, jax.checkpoint(lambda: in_logs(system, series)))
+        is_start = ~series.rows.moves & (jnp.arange(series.length) == 0)
+        least = jnp.minimum(jnp.where(is_start, 1.0, predicted.min(1)), totals)
+        return or_else(jnp.where(least > _SAFE_PROBABILITY, quick, jnp.nan), in_logs)
 
     def smooth(self, system: System, series: Series) -> DiscreteChain:
         last, filtered = self.run(system, series, lambda predicted, updated, _: updated)

@@ -17,12 +17,13 @@ from dynx.algorithms.posterior import Mixture, Paths
 from dynx.algorithms.protocol import FilterConfig, only_derivative
 from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import Gaussian, gain, standard_normal
+from dynx.gaussian.algebra import Gaussian, gain
 from dynx.gaussian.factors import attach_derivative
 from dynx.gaussian.linearization import Taylor
+from dynx.gaussian.noise import standard_normal
 from dynx.models.checks import check_count
 from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments
-from dynx.tracing.loops import each
+from dynx.tracing.lanes import each
 
 _BACKWARD_PROPOSALS = 16
 
@@ -139,7 +140,7 @@ class PFConfig(FilterConfig):
             pending = Gaussian(pending.mean, update.cov, update.factor)
         particles += attach_derivative(pending.factor, pending.cov) @ standard_normal(
             self._keys(step, 3)[0], particles.shape
-        )
+        ).astype(float)
         if not observation.is_linear:
             log_densities = each(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
         # A particle for which the model is not defined has no weight, unless that holds for all.

@@ -157,14 +157,29 @@ def is_noiseless(y: Conditional) -> Array:
 
 
 @jax.custom_jvp
+def whiten(root: Array, cov: Array) -> tuple[Array, Array]:
+    """A Gaussian's whitener and the log of its normalizer, from the triangular factor of `cov`."""
+    inverse, alive = invert(root)
+    return inverse * alive[:, None], jnp.where(alive, jnp.log(diagonal(root)) + LOG_2PI / 2, 0.0).sum()
+
+
+@whiten.defjvp
+def _whiten_jvp(primals: Any, tangents: Any) -> Any:
+    out = whiten(*primals)
+    return out, _whitening_change(out[0], out[0] @ symmetrize(tangents[1]) @ out[0].T)
+
+
+def _whitening_change(whitener: Array, d_white_cov: Array) -> tuple[Array, Array]:
+    return -lower_half(d_white_cov) @ whitener, diagonal(d_white_cov).sum() / 2
+
+
+@jax.custom_jvp
 def gain_from_factor(joint: Array, prior_cov: Array, slope: Array, noise_cov: Array) -> Gain:
     """The gain in the triangular factor of y and x together. The other arguments give it its derivative."""
     size = len(slope)
     of_y, cross, factor = joint[:size, :size], joint[size:, :size], joint[size:, size:]
-    inverse, alive = invert(of_y)
-    whitener = inverse * alive[:, None]
-    log_scale = jnp.where(alive, jnp.log(diagonal(of_y)) + LOG_2PI / 2, 0.0).sum()
-    return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, inverse - whitener)
+    whitener, log_scale = whiten(of_y, of_y @ of_y.T)
+    return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, invert(of_y)[0] - whitener)
 
 
 @gain_from_factor.defjvp
@@ -186,8 +201,7 @@ def _gain_jvp(primals: Any, tangents: Any) -> tuple[Gain, Gain]:
     d_matrix = ((d_cross + spread) @ white.T) @ white - k @ (d_slope @ k)
     d_white_cov = white_slope @ d_prior @ white_slope.T + white @ d_noise @ white.T
     d_white_cov += 2 * symmetrize(white @ d_slope @ white_gain)
-    d_whitener = -lower_half(d_white_cov) @ white
-    d_log_scale = (d_white_cov * np.eye(len(slope))).sum() / 2
+    d_whitener, d_log_scale = _whitening_change(white, d_white_cov)
     zero = jnp.zeros_like
     return out, Gain(d_matrix, d_whitener, d_log_scale, symmetrize(d_cov), zero(out.factor), zero(white))
 
@@ -205,8 +219,3 @@ def condition(x: Gaussian, y: Conditional, value: Array) -> tuple[Gaussian, Arra
 def log_density(law: Gaussian, value: Array) -> Array:
     """log N(value), on the subspace that a singular Gaussian lives in."""
     return condition(Gaussian.point(jnp.zeros(1)), Conditional(jnp.zeros((len(value), 1)), law), value)[1]
-
-
-def standard_normal(key: Array, shape: tuple[int, ...]) -> Array:
-    """Noise for Monte Carlo filters. Single precision halves their largest cost and adds no visible error."""
-    return jax.random.normal(key, shape, jnp.float32).astype(float)

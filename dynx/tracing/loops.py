@@ -33,11 +33,6 @@ def or_else(quick: Array, careful: Callable[[], Array]) -> Array:
     return lax.cond(anywhere(~jnp.isfinite(quick).all()), jax.checkpoint(careful), lambda: quick)
 
 
-def each(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`vmap` over the last axis, which is where a long axis must be to fill the CPU's vector lanes."""
-    return jax.vmap(function, in_axes=-1, out_axes=-1)
-
-
 def take(tree: Any, index: Any) -> Any:
     """Index every leaf along its first axis."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)

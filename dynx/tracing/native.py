@@ -22,7 +22,7 @@ from dynx.tracing.windows import window_length, windowed_scan
 
 _LIBRARY_REDUCTION, _VECTOR = 4096, 8
 _LARGEST_PRODUCT = 32 * 24 * 24
-_LARGEST_FACTOR = 32
+_LARGEST_FACTOR, _FEW_SUMS = 32, 16
 _LIBRARY_ONLY = ("qr", "lu", "svd", "eigh", "sort", "fft")
 
 
@@ -93,6 +93,8 @@ def _is_small_product(a: Any, b: Any, *, whole: bool, dimension_numbers: Any, **
     if not a.size * b.size:
         return False
     work = a.size * b.size // (inner * batches)
+    if work <= _FEW_SUMS * inner:
+        return True
     # The library is faster for a product of middle size, so that is unrolled only to keep its loop whole.
     return inner <= 4 or work < _LIBRARY_REDUCTION or (whole and inner <= 48 and work <= _LARGEST_PRODUCT)
 
@@ -105,6 +107,10 @@ def _product(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
         return x.reshape(*x.shape[: len(batch)], inner, -1), list(x.shape[x.ndim - len(free) :])
 
     (a, rows), (b, columns) = map(arrange, (a, b), *dimension_numbers)
+    if a.shape[-2] > 48 and a.size * b.shape[-1] >= _LIBRARY_REDUCTION:
+        a, b = lax.optimization_barrier((a.mT, b.mT))
+        sums = [(a[..., i, :] * b[..., j, :]).sum(-1) for i in range(a.shape[-2]) for j in range(b.shape[-2])]
+        return jnp.stack(sums, -1).reshape((*a.shape[:-2], *rows, *columns))
     # The longer side goes last, along the vector lanes.
     total = _outer_sum(b, a).mT if a.shape[-1] > max(b.shape[-1], 4 * _VECTOR) else _outer_sum(a, b)
     return total.reshape((*a.shape[:-2], *rows, *columns))
@@ -131,6 +137,10 @@ def _is_short(x: Any, **_: Any) -> bool:
 
 def _is_small_factor(a: Any, *_: Any, **__: Any) -> bool:
     return 0 < a.shape[-1] <= _LARGEST_FACTOR
+
+
+def _is_small_solve(a: Any, *_: Any, whole: bool, **__: Any) -> bool:
+    return 0 < a.shape[-1] <= (_LARGEST_FACTOR if whole or a.ndim > 2 else _VECTOR)
 
 
 def _cholesky(a: Array, **_: Any) -> Array:
@@ -162,7 +172,7 @@ def _triangular_solve(
 _KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Array]]] = {
     "dot_general": (_is_small_product, _product),
     "cholesky": (_is_small_factor, _cholesky),
-    "triangular_solve": (_is_small_factor, _triangular_solve),
+    "triangular_solve": (_is_small_solve, _triangular_solve),
     "lgamma": (_is_short, log_gamma),
     "digamma": (_is_short, digamma),
 }

@@ -1,0 +1,31 @@
+"""Standard normal noise for the Monte Carlo filters, whose largest cost it would otherwise be."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# SplitMix64 (Steele, Lea and Flood, 2014).
+_INCREMENT, _ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+def split_mix(seed: Array, count: int) -> Array:
+    """The first `count` words of SplitMix64. They need a few vector operations each, where Threefry needs a hundred."""
+    words = seed + np.uint64(_INCREMENT) * jnp.arange(1, count + 1, dtype=jnp.uint64)
+    for shift, multiplier in _ROUNDS:
+        words = (words ^ (words >> shift)) * np.uint64(multiplier)
+    return words
+
+
+def standard_normal(key: Array, shape: tuple[int, ...]) -> Array:
+    """Draws by Box and Muller's method. Single precision is twice as fast, and adds no visible error."""
+    size = math.prod(shape)
+    words = split_mix(jax.random.bits(key, dtype=jnp.uint64), -(-size // 2))
+    uniform = ((words >> 33).astype(jnp.int32).astype(jnp.float32) + 1) * 2.0**-31
+    angle = words.astype(jnp.int32).astype(jnp.float32) * (math.pi * 2.0**-31)
+    # The barriers stop XLA from working the draws out again for each of their uses.
+    radius, angle = lax.optimization_barrier((jnp.sqrt(-2 * jnp.log(uniform)), angle))
+    halves = lax.optimization_barrier((radius * jnp.cos(angle), radius * jnp.sin(angle)))
+    return lax.optimization_barrier(jnp.concatenate(halves))[:size].reshape(shape)

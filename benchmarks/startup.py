@@ -22,16 +22,21 @@ def child(library_name, task):
     )
     y, times = jnp.asarray(LORENZ.data()), 0.01 * jnp.arange(LENGTH)
 
-    def model(p):
+    def model(p, **rates):
         with library.Filter(config), library.Discretizer():
-            library.sample("f", lorenz_sde(library, p), obs_times=times, obs_values=y)
+            library.sample("f", lorenz_sde(library, p, **rates), obs_times=times, obs_values=y)
 
     if task == "gradient":
         print(compiled(through_numpyro(lambda a: model([a, 1.0, 1.0])), 1.0).compile_seconds)
         return
-    # Only ρ is sampled: dynestyx's gradient in the variances is NaN here.
-    kernel = numpyro.infer.NUTS(lambda: model([numpyro.sample("rho", dist.Uniform(10, 40)) / 28, 1.0, 1.0]))
-    mcmc = numpyro.infer.MCMC(kernel, num_warmup=300, num_samples=300, progress_bar=False)
+
+    def with_priors():
+        # The three parameters are the drift's, since dynestyx's gradient in the variances is NaN here.
+        ranges = {"sigma": (5, 15), "rho": (10, 40), "beta": (1, 5)}
+        sigma, rho, beta = (numpyro.sample(name, dist.Uniform(*ends)) for name, ends in ranges.items())
+        model([rho / 28, 1.0, 1.0], sigma=sigma, beta=beta)
+
+    mcmc = numpyro.infer.MCMC(numpyro.infer.NUTS(with_priors), num_warmup=300, num_samples=300, progress_bar=False)
     mcmc.run(jax.random.key(0))
     print(mcmc.get_samples()["rho"].mean())
 

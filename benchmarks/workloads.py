@@ -48,8 +48,8 @@ def linear(states, sensors):
     return Workload(lambda a, x: a * A @ x, 0.1, rng.normal(size=(sensors, states)), np.zeros(states), A)
 
 
-def lorenz_drift(a, x):
-    return jnp.array([10 * (x[1] - x[0]), x[0] * (28 * a - x[2]) - x[1], x[0] * x[1] - 8 / 3 * x[2]])
+def lorenz_drift(a, x, sigma=10.0, beta=8 / 3):
+    return jnp.array([sigma * (x[1] - x[0]), x[0] * (28 * a - x[2]) - x[1], x[0] * x[1] - beta * x[2]])
 
 
 def _pendulum(a, x):
@@ -71,7 +71,7 @@ SIR = Workload(_sir, 0.01, np.eye(1, 3, k=1), np.array([980.0, 20.0, 0.0]))
 LORENZ96 = Workload(_lorenz96, 0.01, np.eye(40)[::2], np.full(40, 8.0))
 
 
-def lorenz_sde(library, p):
+def lorenz_sde(library, p, **rates):
     """Lorenz-63 with unit noises, to go under an Euler–Maruyama discretizer."""
     if library.__name__ == "dynx":
         noise = {"diffusion_coefficient": lambda x, u, t: jnp.sqrt(p[1]) * jnp.eye(3)}
@@ -79,6 +79,8 @@ def lorenz_sde(library, p):
         noise = {"diffusion": library.FullDiffusion(jnp.sqrt(p[1]) * jnp.eye(3))}
     return library.DynamicalModel(
         initial_condition=dist.MultivariateNormal(jnp.ones(3), jnp.eye(3)),
-        state_evolution=library.ContinuousTimeStateEvolution(drift=lambda x, u, t: lorenz_drift(p[0], x), **noise),
+        state_evolution=library.ContinuousTimeStateEvolution(
+            drift=lambda x, u, t: lorenz_drift(p[0], x, **rates), **noise
+        ),
         observation_model=library.LinearGaussianObservation(jnp.eye(1, 3), p[2] * jnp.eye(1)),
     )

@@ -37,11 +37,13 @@ def disguised(x):
 
 
 def linear_model(m0, P0, move, sensors, disguise=False, **options):
+    """`disguise` hides that the model is linear; `"transition"` leaves the sensors plain."""
     (A, b, Q), (H, d, R), hide = move, sensors, disguised if disguise else lambda x: x
+    hide_sensors = hide if disguise is True else lambda x: x
     return dsx.DynamicalModel(
         dsx.FactoredNormal(m0, P0),
         dsx.GaussianStateEvolution(lambda x, u, t, t_next: hide(jnp.asarray(A) @ x + b), Q),
-        dsx.GaussianObservation(lambda x, u, t: hide(jnp.asarray(H) @ x + d), R),
+        dsx.GaussianObservation(lambda x, u, t: hide_sensors(jnp.asarray(H) @ x + d), R),
         **options,
     )
 

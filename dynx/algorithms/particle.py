@@ -17,19 +17,20 @@ from dynx.algorithms.posterior import Mixture, Paths
 from dynx.algorithms.protocol import FilterConfig, only_derivative
 from dynx.algorithms.series import Series, Step, previous_row
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import Gaussian, gain
-from dynx.gaussian.factors import attach_derivative
+from dynx.gaussian.algebra import Gaussian, condition, gain, marginalize
+from dynx.gaussian.factors import attach_derivative, diagonal
 from dynx.gaussian.linearization import Taylor
 from dynx.gaussian.noise import standard_normal
 from dynx.models.checks import check_count
-from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments
+from dynx.models.distributions import FactoredNormal, draw, log_prob_terms
 from dynx.tracing.lanes import each
+from dynx.tracing.loops import select
 
-_BACKWARD_PROPOSALS = 16
+_BACKWARD_PROPOSALS, _STEPS_TO_REFRESH = 16, 100
 
 
 class Cloud(NamedTuple):
-    """Weighted particles, `(d, N)`. Gaussian noise that they all share is `pending`: drawn once the data are seen."""
+    """Weighted particles, `(d, N)`, each plus the Gaussian noise `pending`, which is drawn once the data are seen."""
 
     particles: Array
     log_weights: Array
@@ -58,11 +59,17 @@ def _has_density(law: dist.Distribution) -> bool:
     return type(law).log_prob is not dist.Distribution.log_prob and law.support is not None
 
 
+def _can_defer(system: System) -> bool:
+    """Whether pending noise can go through a transition and an update exactly, with no draw."""
+    return isinstance(system.transition, Kernel) and system.transition.is_linear and system.observation.is_linear
+
+
 class PFConfig(FilterConfig):
     """A particle filter, for any model that can be simulated. Its likelihood is an unbiased estimate.
 
     It resamples when the effective sample size falls below `ess_threshold` times `n_particles`. With
-    additive Gaussian noise and linear Gaussian sensors it uses the optimal proposal. The same `seed`
+    additive Gaussian noise and linear Gaussian sensors it uses the optimal proposal; if the transition is
+    linear too, a spread far wider than its noise is carried exactly and not drawn. The same `seed`
     gives the same estimate; `PMMH` is the sampler that is exact for it.
 
     Examples:
@@ -82,13 +89,13 @@ class PFConfig(FilterConfig):
         return jax.random.split(jax.random.fold_in(step.key, 8 * self.seed + purpose), count)
 
     def _nothing_pending(self, system: System) -> Gaussian:
-        return Gaussian.point(jnp.zeros(system.size)).squared()
+        return Gaussian.point(jnp.zeros(system.size)).tracked()
 
     def init(self, system: System, step: Step) -> Cloud:
         count, laws = self.n_particles, system.initial_laws(step)
         even, own = jnp.full(count, -jnp.log(count)), jnp.arange(count, dtype=jnp.int32)
         if system.has_gaussian_start:
-            start = system.initial_moments(step).squared()
+            start = system.initial_moments(step).tracked()
             return Cloud(jnp.tile(start.mean[:, None], count), even, own, start._replace(mean=jnp.zeros(system.size)))
 
         def one(key: Array) -> tuple[Array, Array]:
@@ -115,7 +122,9 @@ class PFConfig(FilterConfig):
         if not isinstance(transition, Kernel):
             particles = each(lambda key, x: transition.draw(key, x, step.move))(keys, particles)
         elif transition.is_additive:
-            pending = moments(transition.law(pending.mean, step.move)).squared()._replace(mean=pending.mean)
+            move = transition.tangent(pending.mean, step.move)
+            noise = marginalize(state.pending, move).squared() if _can_defer(system) else move.at_centre.tracked()
+            pending = noise._replace(mean=pending.mean)
             particles = each(lambda x: transition.law(x, step.move).mean)(particles)
         else:
             particles, scores = each(lambda key, x: _scored_draw(transition.law(x, step.move), key))(keys, particles)
@@ -137,7 +146,13 @@ class PFConfig(FilterConfig):
                 return posterior.mean, jnp.where(update.contradicts(here, x, step.y), -jnp.inf, log_density)
 
             particles, log_densities = each(kalman)(particles)
-            pending = Gaussian(pending.mean, update.cov, update.factor)
+            pending = Gaussian(pending.mean, update.cov, update.factor, update.rounding)
+        deferred = self._nothing_pending(system)
+        if _can_defer(system):
+            # Particles drawn from a spread that the transition's noise cannot refresh would only die out.
+            refreshed = _STEPS_TO_REFRESH * system.transition.law(pending.mean, step.move).variance
+            is_wide = (diagonal(pending.cov) > refreshed).any()
+            pending, deferred = select(is_wide, (deferred, pending), (pending, deferred))
         particles += attach_derivative(pending.factor, pending.cov) @ standard_normal(
             self._keys(step, 3)[0], particles.shape
         ).astype(float)
@@ -148,7 +163,7 @@ class PFConfig(FilterConfig):
         log_weights, log_density = log_normalize(
             state.log_weights + jnp.where(undefined & ~undefined.all(), -jnp.inf, log_densities)
         )
-        return Cloud(particles, log_weights, state.ancestors, self._nothing_pending(system)), log_density
+        return Cloud(particles, log_weights, state.ancestors, deferred), log_density
 
     def marginal(self, system: System, state: Cloud) -> Mixture:
         weights = jnp.exp(state.log_weights)
@@ -156,27 +171,38 @@ class PFConfig(FilterConfig):
 
     def smooth(self, system: System, series: Series) -> Paths:
         """Each path starts from its particle's ancestor and tries others by Metropolis–Hastings, in O(N)."""
-        last, clouds = self.run(system, series, lambda predicted, updated, _: updated[:3])
+        last, clouds = self.run(system, series, lambda predicted, updated, _: updated)
         count, transition = self.n_particles, system.transition
+        axes = Gaussian(0, None, None)  # type: ignore[arg-type]
 
-        def back(chosen: Array, step: Step, cloud: Any, earlier: Any) -> tuple[Array, Array]:
-            here, chosen = cloud[0].T[chosen], cloud[2][chosen]
-            if not (isinstance(transition, Kernel) and _has_density(transition.function.abstract)):
-                return chosen, here
+        def drawn(means: Array, spread: Gaussian, key: Array) -> Array:
+            return means + jax.random.normal(key, means.shape) @ spread.root().T if _can_defer(system) else means
 
-            def log_density(index: Array) -> Array:
-                return jax.vmap(lambda x, to: transition.log_prob(to, x, step.move))(earlier[0].T[index], here)
+        def back(paths: tuple[Array, Array], step: Step, cloud: Cloud, earlier: Cloud) -> Any:
+            here, chosen = paths[0], cloud.ancestors[paths[1]]
+
+            def given_here(x: Array, to: Array) -> tuple[Gaussian, Array]:
+                if not _can_defer(system):
+                    return earlier.pending._replace(mean=x), transition.log_prob(to, x, step.move)
+                return condition(earlier.pending._replace(mean=x), transition.tangent(x, step.move), to)
+
+            def came_from(index: Array) -> tuple[Gaussian, Array]:
+                return jax.vmap(given_here, out_axes=(axes, 0))(earlier.particles.T[index], here)
 
             def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
                 keys = jax.random.split(key)
-                proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier[1])).astype(jnp.int32)
-                score = log_density(proposal)
+                proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier.log_weights)).astype(jnp.int32)
+                score = came_from(proposal)[1]
                 accept = step.moves & (jnp.log(jax.random.uniform(keys[1], (count,))) < score - carry[1])
                 return (jnp.where(accept, proposal, carry[0]), jnp.where(accept, score, carry[1])), None
 
-            return lax.scan(propose, (chosen, log_density(chosen)), self._keys(step, 4, _BACKWARD_PROPOSALS))[0][
-                0
-            ], here
+            if not (isinstance(transition, Kernel) and _has_density(transition.function.abstract)):
+                return (earlier.particles.T[chosen], chosen), here
+            chosen = lax.scan(propose, (chosen, came_from(chosen)[1]), self._keys(step, 4, _BACKWARD_PROPOSALS))[0][0]
+            before = came_from(chosen)[0]
+            return (jnp.where(step.moves, drawn(before.mean, before, self._keys(step, 6)[0]), here), chosen), here
 
-        chosen = systematic_resample(self._keys(series.at(0), 5)[0], last.log_weights)
-        return Paths(series.scan(back, chosen, clouds, previous_row(clouds), reverse=True)[1])
+        keys = self._keys(series.at(0), 5, 2)
+        chosen = systematic_resample(keys[0], last.log_weights)
+        ends = drawn(last.particles.T[chosen], last.pending, keys[1])
+        return Paths(series.scan(back, (ends, chosen), clouds, previous_row(clouds), reverse=True)[1])

@@ -88,6 +88,36 @@ def test_long_unstable_and_large_models(states, sensors, radius, missing):
         close(result.smoothed.cov, covs)
 
 
+@pytest.mark.parametrize("length", [12, 140])
+def test_irregular_times_with_long_gaps_and_repeats(length):
+    rng, p = np.random.default_rng(0), np.array([1.0, 0.5, 1.0, 0.7, 0.3])
+    F, H = np.array([[-0.3, 2], [-1, -0.1]]), np.array([[1, 0.5], [0, 1]])
+    gaps = rng.exponential(size=length - 1) * rng.choice([0, 1, 30], length - 1, p=[0.1, 0.8, 0.1])
+    y, times = (
+        np.where(rng.random((length, 2)) < 0.2, np.nan, rng.normal(size=(length, 2))),
+        np.append(0, gaps.cumsum()),
+    )
+
+    def ours(p):
+        evolution = dsx.ContinuousTimeStateEvolution(
+            lambda x, u, t: p[0] * F @ x + p[4], 1.0, diffusion_covariance=p[1]
+        )
+        sensors = lambda x, u, t: dist.Normal(p[2] * H @ x + p[4], p[3] * (1 + t / 100))  # noqa: E731
+        return run(dsx.DynamicalModel(dist.Normal(p[:2], p[3]), evolution, sensors), y, times=times).log_likelihood
+
+    def oracle(p):
+        moves = [discretize(p[0] * F, p[1] * np.eye(2), gap, np.full(2, p[4])) for gap in gaps]
+        sensors = [(p[2] * H, p[4], (p[3] * (1 + t / 100)) ** 2 * np.eye(2)) for t in times]
+        return kalman(p[:2], p[3] ** 2 * np.eye(2), moves, sensors, y)[0]
+
+    both = jax.jit(jax.vmap(jax.value_and_grad(ours)))(jnp.array([p, p * [1, -1, 1, 1, 1]]))
+    close(both[0][0], oracle(p))
+    assert both[0][1] == -np.inf
+    gradient = jax.grad(ours)
+    close([gradient(p), both[1][0]], [differences(oracle, p, 1e-6)] * 2, 1e-7)
+    close(jax.jvp(gradient, (p,), (p,))[1], differences(lambda s: gradient(s * p), [1.0], 1e-6)[0], 1e-7)
+
+
 def test_a_series_long_enough_to_go_in_segments():
     y = np.random.default_rng(0).normal(size=(1100, 40))
     dynamics = lambda r: dsx.LTI_discrete(0.99, 0.01, np.ones((40, 1)), r)  # noqa: E731

@@ -5,8 +5,9 @@ import pytest
 import scipy.stats
 
 import dynx as dsx
-from dynx.gaussian.factors import checked_factor, psd_factor, triangularize
+from dynx.gaussian.factors import checked, psd_factor, triangularize
 from dynx.gaussian.linear_sde import invariant_step, linear_step
+from dynx.gaussian.noise import split_mix, standard_normal
 from tests.helpers import KEY, close
 from tests.oracles.dense import discretize
 
@@ -25,7 +26,7 @@ def test_factors_of_singular_and_badly_scaled_matrices(size):
 
 @pytest.mark.parametrize("cov", [[[1, 0], [0, -1e-9]], [[1, 2], [2, 1]], [[1, 0], [0.5, 1]], [[0, 1], [1, 1]]])
 def test_what_is_not_a_covariance_has_no_factor(cov):
-    assert np.isnan(checked_factor(np.array(cov, float))).all()
+    assert np.isnan(checked(np.array(cov, float))).all()
 
 
 @pytest.mark.parametrize("F", [[[-0.3, 2], [-1, -0.1]], [[0, 1], [0, 0]], [[-1e3, 1e5], [0, -0.01]], [[0, 0], [0, 0]]])
@@ -44,3 +45,16 @@ def test_a_singular_normal_has_scipys_density_on_its_subspace():
     close(law.log_prob(jnp.array([0.0, 2.0])), scipy.stats.norm.logpdf(0, 1, 2))
     assert law.log_prob(jnp.array([0.0, 2.1])) == -np.inf
     close(law.sample(KEY, (20_000,)).std(0), [2, 0], 0.02)
+
+
+def test_split_mix_gives_its_published_words():
+    assert split_mix(np.uint64(1234567), 3).tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+
+
+def test_the_noise_is_normal_and_independent():
+    draws = np.array(jax.vmap(lambda key: standard_normal(key, (2, 50_001)))(jax.random.split(KEY)), float)
+    assert scipy.stats.kstest(draws.ravel(), "norm").pvalue > 0.01
+    # Between keys, between the two halves of a pair, and between neighbours; in value and in size.
+    rows = np.vstack([draws.reshape(4, -1), np.roll(draws[0], 1, axis=1)])
+    for values in (rows, rows**2):
+        close(np.corrcoef(values), np.eye(6), 0.015)

@@ -9,7 +9,7 @@ import pytest
 
 import dynx as dsx
 from tests.helpers import KEY, close, linear_model, run
-from tests.oracles.dense import dense, exact
+from tests.oracles.dense import dense, exact, precise_kalman
 
 LENGTH, EYE, ZERO = 24, np.eye(2), np.zeros((2, 2))
 TREND, AR2, CORRELATED = np.array([[1.0, 1], [0, 1]]), np.array([[0.5, 0.3], [1, 0]]), np.array([[1, 0.6], [0.6, 1]])
@@ -46,6 +46,8 @@ GAUSSIAN = {
     "EKF": (dsx.EKFConfig(), True),
     "UKF": (dsx.UKFConfig(), True),
     "iterated": (dsx.IteratedEKFConfig(2), True),
+    "quadrature": (dsx.QuadratureConfig(), "transition"),
+    "switching": (dsx.SwitchingConfig(), False),
 }
 
 
@@ -59,14 +61,18 @@ def parts(case, p):
     )
 
 
-@functools.cache
-def solved(name):
+def simulated(name, length):
     case, rng = DEFAULTS | CASES[name], np.random.default_rng(1)
     seen, x, y = case.pop("seen", True), case["m0"] + np.minimum(np.diag(case["P0"]), 1) ** 0.5 * rng.normal(size=2), []
-    for _ in range(LENGTH):
+    for _ in range(length):
         y.append(case["H"] @ x + case["d"] + rng.multivariate_normal(np.zeros(2), case["R"]))
         x = case["A"] @ x + rng.multivariate_normal(np.zeros(2), case["Q"])
-    y = np.where(seen, y, np.nan)
+    return case, np.where(np.resize(seen, (length, 2)), y, np.nan)
+
+
+@functools.cache
+def solved(name):
+    case, y = simulated(name, LENGTH)
     answer, step = dense(*parts(case, np.ones(3)), y, precise=True), exact(1e-20)[()]
     shifted = [
         dense(*parts(case, exact(np.ones(3)) + step * e), y, precise=True, data_only=True) for e in np.eye(3, dtype=int)
@@ -77,7 +83,8 @@ def solved(name):
 @functools.cache
 def method(config, disguise):
     def evaluate(p, case, y):
-        result = run(linear_model(*parts(case, p), disguise), y, config)
+        regimes = dsx.MarkovRegimes([[0.9, 0.1], [0.3, 0.7]]) if isinstance(config, dsx.SwitchingConfig) else None
+        result = run(linear_model(*parts(case, p), disguise, regimes=regimes), y, config)
         return result.log_likelihood, result
 
     return jax.jit(jax.value_and_grad(evaluate, has_aux=True))
@@ -105,10 +112,7 @@ def test_gaussian_methods(name):
 
 @pytest.mark.parametrize("config", [dsx.PFConfig(4000), dsx.EnKFConfig(4000)], ids=["PF", "EnKF"])
 def test_monte_carlo_methods(config):
-    # No particle filter can find a slope of variance 1e9 that no sensor reads; the docs say so.
-    for case_name in set(CASES) - (
-        {"wide prior, sharp data", "wide prior, twin sensors", "zero Q"} if isinstance(config, dsx.PFConfig) else set()
-    ):
+    for case_name in CASES:
         case, y, answer, _ = solved(case_name)
         (value, result), slopes = method(config, False)(jnp.ones(3), case, y)
         print(case_name)
@@ -116,6 +120,28 @@ def test_monte_carlo_methods(config):
         assert np.isfinite(slopes).all()
         std = np.sqrt(abs(np.einsum("tii->ti", answer.covs))) + 1e-6 * np.sqrt(abs(answer.covs).max())
         close((result.smoothed.mean - answer.mean) / std, 0 * std, 0.35)
+
+
+@pytest.mark.parametrize("sensors", [2, 1], ids=["gappy", "complete"])
+def test_the_shortcuts_of_long_series(sensors):
+    """Plain covariances serve gappy data, and a settled gain serves complete data."""
+
+    def cut(m0, P0, move, read):
+        return m0, P0, move, (read[0][:sensors], read[1][:sensors], read[2][:sensors, :sensors])
+
+    def log_likelihood(p, case, y):
+        return run(linear_model(*cut(*parts(case, p))), y, dsx.Filter()).log_likelihood
+
+    for name in CASES:
+        case, y = simulated(name, 130)
+        y = np.random.default_rng(0).normal(size=y.shape) + 0 * y if name == "unstable" else y
+        y = np.nan_to_num(y[:, :1]) if sensors == 1 else np.where(np.arange(130)[:, None] == 77, np.nan, y)
+        value, slopes = jax.value_and_grad(log_likelihood)(jnp.ones(3), case, y)
+        step, points = exact(1e-20)[()], np.eye(4, 3, -1, dtype=int)
+        answer, *shifted = (precise_kalman(*cut(*parts(case, 1 + step * e)), y) for e in points)
+        print(name)
+        close(value, answer)
+        close(slopes, [(each - answer) / step for each in shifted], 1e-4 if "wide" in name else 1e-8)
 
 
 def test_each_case_eagerly_with_the_flag_on_and_off(x64):

@@ -7,6 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dynx as dsx
+from dynx.gaussian import disturbance
+from dynx.gaussian.disturbance import Affine, LinearRows
 from tests.helpers import close, run
 from tests.oracles.dense import dense, exact
 
@@ -83,6 +85,7 @@ def oracle(case, p, **options):
 @given(SEEDS)
 @example(255)
 @example(310)
+@example(1039)
 def test_value_gradient_smoother_and_forecast(seed):
     case, units = draw_case(seed)
     (value, (means, covs)), gradient = compiled(jnp.ones(2), case)
@@ -95,6 +98,31 @@ def test_value_gradient_smoother_and_forecast(seed):
     close(gradient, slopes, 1e-4)
     close(means / units, answer.mean / units, 1e-6)
     close(covs / np.outer(units, units), answer.covs / np.outer(units, units), 1e-6)
+
+
+@jax.jit
+@jax.value_and_grad
+def by_plain_covariances(p, case):
+    gaps = jnp.diff(case["times"][:-1], prepend=case["times"][0])[:, None, None]
+    offsets = gaps[:, 0] * (jnp.roll(case["u"][:-1], 1, 0) @ case["B"].T)
+    move = Affine(jnp.eye(3) + gaps * case["F"], offsets, gaps * p[0] * (case["Lq"] @ case["Lq"].T))
+    sensors = Affine(case["H"], jnp.zeros(2), p[1] * case["Lr"] @ case["Lr"].T)
+    rows = LinearRows(move, sensors, jnp.nan_to_num(case["y"]), ~jnp.isnan(case["y"]), gaps[:, 0, 0] > 0)
+    return disturbance.log_likelihood(case["m0"], case["L0"] @ case["L0"].T, rows)
+
+
+@given(SEEDS)
+@example(1039)
+def test_plain_covariances_are_right_or_give_up(seed):
+    case = draw_case(seed)[0]
+    (value, gradient), ((expected, _), slopes) = by_plain_covariances(jnp.ones(2), case), compiled(jnp.ones(2), case)
+    if np.isfinite(value):
+        close(value, expected, 1e-7)
+        close(gradient, slopes, 1e-6)
+    else:
+        assert not gradient.any()
+    easy = regular_case(seed) | {"L0": np.eye(3)}
+    close(by_plain_covariances(jnp.ones(2), easy)[0], compiled(jnp.ones(2), easy)[0][0])
 
 
 def regular_case(seed):

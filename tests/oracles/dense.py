@@ -101,3 +101,17 @@ def kalman(m0, P0, moves, sensors, y):
             mean, cov = mean + K @ error, keep @ cov @ keep.T + K @ R @ K.T
         means.append(mean)
     return total, np.array(means)
+
+
+def precise_kalman(m0, P0, move, sensors, y):
+    """The log-likelihood of a long series in 80 digits, one reading at a time."""
+    mean, cov, (A, b, Q), (H, d, R) = exact(m0), exact(P0), map(exact, move), map(exact, sensors)
+    size, total = len(mean), 0
+    for row in y:
+        mean, cov = np.append(mean, H @ mean + d), np.block([[cov, cov @ H.T], [H @ cov, H @ cov @ H.T + R]])
+        for i in size + np.flatnonzero(~np.isnan(row)):
+            variance, error = cov[i, i], row[i - size] - mean[i]
+            total = total - (mpmath.log(2 * mpmath.pi * variance) + error**2 / variance) / 2
+            mean, cov = mean + cov[i] / variance * error, cov - np.outer(cov[i], cov[i]) / variance
+        mean, cov = A @ mean[:size] + b, A @ cov[:size, :size] @ A.T + Q
+    return total

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
@@ -59,7 +60,7 @@ class GaussianFilter(FilterConfig):
         if isinstance(system.transition, Flow):
             inputs = inputs._replace(t_next=jnp.where(step.moves, inputs.t_next, inputs.t))
         move = _about(step.centre_before, belief, lambda b: system.transition.linearize(self.rule, b, inputs))
-        return select(step.moves, move, Conditional.identity(belief.mean, move.at_centre.factor.shape[1]))
+        return select(step.moves, move, move.identity(belief.mean))
 
     def linear_sensors(self, system: System, belief: Gaussian, step: Step) -> Conditional:
         """The row's observed entries about the belief's mean."""
@@ -107,8 +108,8 @@ def with_riding_entries(move: Conditional, state: Gaussian) -> Conditional:
     slope, noise = move
     if not (riders := len(state.mean) - len(slope)):
         return move
-    mean = jnp.concatenate([noise.mean, state.mean[len(slope) :]])
-    noise = Gaussian(mean, jnp.pad(noise.cov, (0, riders)), jnp.pad(noise.factor, [(0, riders), (0, 0)]))
+    mean, cov = jnp.concatenate([noise.mean, state.mean[len(slope) :]]), jnp.pad(noise.cov, (0, riders))
+    noise = Gaussian(mean, cov, *jax.tree.map(lambda rows: jnp.pad(rows, [(0, riders), (0, 0)]), noise[2:]))
     return Conditional(block_diag(slope, jnp.eye(riders)), noise)
 
 

@@ -37,7 +37,7 @@ def applies(system: System, series: Series) -> bool:
 def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, keep: Callable[[Gain], Any]) -> Any:
     """The last covariance, and `keep(gain)` for each row. Gains are computed in chunks until they settle."""
     size, (move, sensors) = system.size, system.linear_parts(series.at(1))
-    stay = Conditional.identity(move.at_centre.mean, move.at_centre.factor.shape[1])
+    stay = move.identity(move.at_centre.mean)
 
     def row(belief: Gaussian, index: Array) -> Any:
         joint = with_rider(belief) if smooth else belief

@@ -18,6 +18,8 @@ from dynx.gaussian.factors import attach_derivative, diagonal, invert, lower_hal
 
 LOG_2PI = math.log(2 * math.pi)
 _PROBES = 4
+# Dropping what is within rounding of zero is itself an error of that size, so the next test must be coarser.
+_MARGIN = 10.0
 
 
 class Gaussian(NamedTuple):
@@ -50,7 +52,12 @@ class Gaussian(NamedTuple):
 
     def tracked(self) -> "Gaussian":
         """The same Gaussian with a square factor, whose rounding error is followed from here on."""
-        return self.squared()._replace(rounding=_fresh_rounding(lax.stop_gradient(self.factor))[0])
+        return self.squared()._replace(rounding=made_up_errors(abs(self.factor).sum(1)))
+
+    def row_sizes(self) -> Array:
+        """For each row of the factor, the squared size of the terms whose rounding is in it."""
+        own = (lax.stop_gradient(self.factor) ** 2).sum(1)
+        return own if self.rounding is None else own + (self.rounding**2).mean(1)
 
     def squared(self) -> "Gaussian":
         """The same Gaussian with a square, lower-triangular factor."""
@@ -71,11 +78,9 @@ class Conditional(NamedTuple):
     slope: Array
     at_centre: Gaussian
 
-    @classmethod
-    def identity(cls, centre: Array, noise_width: int = 1) -> "Conditional":
-        """y = x."""
-        stay = Gaussian.point(centre)._replace(factor=jnp.zeros((len(centre), noise_width)))
-        return cls(jnp.eye(len(centre)), stay)
+    def identity(self, centre: Array) -> "Conditional":
+        """y = x about `centre`, in arrays shaped like these."""
+        return Conditional(jnp.eye(len(centre)), jax.tree.map(jnp.zeros_like, self.at_centre)._replace(mean=centre))
 
     def shifted(self, offset: Array) -> "Conditional":
         """The same conditional about `c + offset`."""
@@ -83,10 +88,8 @@ class Conditional(NamedTuple):
 
     def masked(self, keep: Array) -> "Conditional":
         """The entries of y outside `keep` become the constant zero, which tells nothing."""
-        mean, cov, factor, _ = self.at_centre
-        rows = keep[:, None]
-        noise = Gaussian(jnp.where(keep, mean, 0.0), jnp.where(rows & keep, cov, 0.0), jnp.where(rows, factor, 0.0))
-        return Conditional(jnp.where(rows, self.slope, 0.0), noise)
+        slope, noise = jax.tree.map(lambda part: jnp.where(keep, part.T, 0.0).T, self)
+        return Conditional(slope, noise._replace(cov=jnp.where(keep, noise.cov, 0.0)))
 
 
 def independent(*parts: Gaussian) -> Gaussian:
@@ -99,14 +102,16 @@ def marginalize(x: Gaussian, y: Conditional) -> Gaussian:
     """The law of y, for a conditional about `x.mean`. The factor grows by the noise's width."""
     noise = y.at_centre
     factor = lax.stop_gradient(jnp.hstack([y.slope @ x.factor, noise.factor]))
-    rounding = None if x.rounding is None else lax.stop_gradient(y.slope @ x.rounding)
-    return Gaussian(noise.mean, y.slope @ x.cov @ y.slope.T + noise.cov, factor, rounding)
+    law = Gaussian(noise.mean, y.slope @ x.cov @ y.slope.T + noise.cov, factor)
+    if x.rounding is None:
+        return law
+    rounding = lax.stop_gradient(y.slope) @ x.rounding
+    return law._replace(rounding=rounding if noise.rounding is None else rounding + noise.rounding)
 
 
-def _fresh_rounding(factor: Array) -> tuple[Array, Array]:
-    """Two unrelated sets of errors, each of the size that one operation on `factor` makes."""
-    patterns, size = np.random.default_rng(0).normal(size=(2, len(factor), _PROBES)), abs(factor).sum(1, keepdims=True)
-    return size * patterns[0], size * patterns[1]
+def made_up_errors(size: Array, seed: int = 0) -> Array:
+    """Stand-ins for the rounding of numbers of this size. Those of different seeds are unrelated."""
+    return lax.stop_gradient(size)[:, None] * np.random.default_rng(seed).normal(size=(len(size), _PROBES))
 
 
 class Gain(NamedTuple):
@@ -136,24 +141,25 @@ def gain(x: Gaussian, y: Conditional) -> Gain:
     slope, factor, noise = lax.stop_gradient((y.slope, x.factor, y.at_centre.factor))
     rows = jnp.block([[noise, slope @ factor], [jnp.zeros((len(factor), noise.shape[1])), factor]])
     variance = (factor**2).sum(1)
-    scale = slope**2 @ variance + (noise**2).sum(1)
+    scale = slope**2 @ variance + y.at_centre.row_sizes()
+    floor = scale
     if x.rounding is not None:
-        before, after = _fresh_rounding(factor)
-        before += x.rounding
         # Data with noise of their own are news, however little is left of the state's spread.
-        scale += jnp.where(is_noiseless(y), ((slope @ before) ** 2).mean(1), 0.0)
-    joint = triangularize(rows, jnp.concatenate([scale, variance]), exact=len(slope))
+        floor = jnp.where(is_noiseless(y), _MARGIN**2 * (scale + ((slope @ x.rounding) ** 2).mean(1)), scale)
+    joint = triangularize(rows, jnp.concatenate([floor, variance]), exact=len(slope))
     update = gain_from_factor(joint, x.cov, y.slope, y.at_centre.cov)
     if x.rounding is None:
         return update
-    rounding = before - update.matrix @ (slope @ before) + after
+    misread = slope @ x.rounding + made_up_errors(jnp.sqrt(scale), seed=1)
+    rounding = x.rounding - update.matrix @ misread + made_up_errors(jnp.sqrt(variance), seed=2)
     return update._replace(rounding=lax.stop_gradient(jnp.where(update.factor.any(1)[:, None], rounding, 0.0)))
 
 
 def is_noiseless(y: Conditional) -> Array:
     """Whether some combination of the entries of y reads x with no noise."""
     slope, noise = lax.stop_gradient((y.slope, y.at_centre.factor))
-    return jnp.any((diagonal(triangularize(noise, exact=len(noise))) == 0) & (slope.any(1) | noise.any(1)))
+    pivots = diagonal(triangularize(noise, y.at_centre.row_sizes(), exact=len(noise)))
+    return jnp.any((pivots == 0) & (slope.any(1) | noise.any(1)))
 
 
 @jax.custom_jvp

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from dynx.gaussian.algebra import Conditional, Gaussian
-from dynx.gaussian.factors import attach_derivative, invert, psd_factor
+from dynx.gaussian.algebra import Conditional, Gaussian, made_up_errors
+from dynx.gaussian.factors import attach_derivative, diagonal, invert, psd_factor, triangularize
 from dynx.tracing.node import Node
 
 Kernel = Callable[[Array], Gaussian]
+_SHORT_STEP = 1e-7
 
 
 class Taylor(Node):
@@ -50,7 +51,12 @@ class Unscented(Node):
 
     def __call__(self, kernel: Kernel, belief: Gaussian, additive: bool = False) -> Conditional:
         size, spread = len(belief.mean), self.spread(len(belief.mean))
-        root = attach_derivative(belief.squared().factor, belief.cov)
+        # Points that differ from the mean by rounding alone would give a slope of pure noise.
+        sizes = belief.row_sizes() + lax.stop_gradient(belief.mean) ** 2
+        root = attach_derivative(triangularize(lax.stop_gradient(belief.factor), sizes, exact=size), belief.cov)
+        # A direction with no variance gets a short step, which finds its slope and adds no spread.
+        alive = diagonal(root) != 0
+        root += jnp.diag(jnp.where(alive, 0.0, _SHORT_STEP * jnp.sqrt(sizes)))
         weights, points = self._points(belief.mean, root)
         laws = jax.vmap(kernel)(points)
         centre, plus, minus = laws.mean[0], laws.mean[1 : size + 1], laws.mean[size + 1 :]
@@ -58,16 +64,19 @@ class Unscented(Node):
 
         # What the slope leaves unexplained is a sum of squares of second differences, so it has a
         # factor even where the centre's weight is negative.
-        bends = ((plus + minus) / 2 - centre).T / spread**0.5
+        bends = jnp.where(alive, ((plus + minus) / 2 - centre).T, 0.0) / spread**0.5
         stretch = (1 + (self.beta - self.alpha**2) * size / spread) ** 0.5
         unexplained = bends + (stretch - 1) * bends.mean(1, keepdims=True)
         if additive:
             cov, factor = kernel(belief.mean)[1:3]
         else:
             cov = jnp.tensordot(weights, laws.cov, 1)
-            factor = psd_factor(jax.lax.stop_gradient(cov))
+            factor = psd_factor(lax.stop_gradient(cov))
         mean = centre + bends.sum(1) / spread**0.5
-        return Conditional(slope, Gaussian(mean, cov + unexplained @ unexplained.T, jnp.hstack([factor, unexplained])))
+        # These are differences, so their rounding is that of the values and not of the spread.
+        rounding = made_up_errors(abs(laws.mean).max(0) + abs(slope) @ abs(belief.mean), seed=3)
+        factor = jnp.hstack([factor, unexplained])
+        return Conditional(slope, Gaussian(mean, cov + unexplained @ unexplained.T, factor, rounding))
 
 
 Rule = Taylor | Unscented

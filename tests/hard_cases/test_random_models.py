@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dynx as dsx
 from dynx.gaussian import disturbance
 from dynx.gaussian.disturbance import Affine, LinearRows
-from tests.helpers import close, run
+from tests.helpers import close, disguised, run
 from tests.oracles.dense import dense, exact
 
 LENGTH, SEEDS = 6, st.integers(0, 2**32 - 1)
@@ -47,19 +48,27 @@ def draw_case(seed, wild_units=True):
     return case | {"y": np.where(rng.random((LENGTH, 2)) < 0.3, np.nan, y)}, states
 
 
-def evaluate(p, case):
+def evaluate(p, case, config=None, hide=lambda x: x):
     def move(x, u, t, t_next):
         gap = t_next - t
-        return dsx.FactoredNormal(x + gap * (case["F"] @ x + case["B"] @ u), factor=jnp.sqrt(gap * p[0]) * case["Lq"])
+        return dsx.FactoredNormal(
+            x + gap * (case["F"] @ hide(x) + case["B"] @ u), factor=jnp.sqrt(gap * p[0]) * case["Lq"]
+        )
 
     dynamics = dsx.DynamicalModel(
         dsx.FactoredNormal(case["m0"], factor=case["L0"]),
         move,
-        lambda x, u, t: dsx.FactoredNormal(case["H"] @ x, factor=jnp.sqrt(p[1]) * case["Lr"]),
+        lambda x, u, t: dsx.FactoredNormal(case["H"] @ hide(x), factor=jnp.sqrt(p[1]) * case["Lr"]),
     )
     times = case["times"]
     result = run(
-        dynamics, case["y"], times=times[:-1], ctrl_times=times, ctrl_values=case["u"], predict_times=times[-1:]
+        dynamics,
+        case["y"],
+        dsx.Smoother(config),
+        times=times[:-1],
+        ctrl_times=times,
+        ctrl_values=case["u"],
+        predict_times=times[-1:],
     )
     means, covs = (
         jnp.concatenate([getattr(result.smoothed, stat), getattr(result.predicted, stat)]) for stat in ("mean", "cov")
@@ -98,6 +107,25 @@ def test_value_gradient_smoother_and_forecast(seed):
     close(gradient, slopes, 1e-4)
     close(means / units, answer.mean / units, 1e-6)
     close(covs / np.outer(units, units), answer.covs / np.outer(units, units), 1e-6)
+
+
+OTHERS = {
+    "parallel": jax.jit(lambda case: evaluate(jnp.ones(2), case, dsx.KFConfig(parallel=True))),
+    "EKF": jax.jit(lambda case: evaluate(jnp.ones(2), case, dsx.EKFConfig(), disguised)),
+    "UKF": jax.jit(lambda case: evaluate(jnp.ones(2), case, dsx.UKFConfig(), disguised)),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@given(SEEDS)
+@example(255)
+@example(1039)
+def test_the_other_gaussian_smoothers(name, seed):
+    case, units = draw_case(seed)
+    (value, (means, covs)), (expected, answer) = OTHERS[name](case), compiled(jnp.ones(2), case)[0]
+    close(value, expected, 1e-6)
+    close(means / units, answer[0] / units, 1e-6)
+    close(covs / np.outer(units, units), answer[1] / np.outer(units, units), 1e-6)
 
 
 @jax.jit

@@ -185,3 +185,11 @@ def test_failures_are_named():
         dsx.solve_ivp(lambda t, x, v: -x, (0, 1), [1.0], v0=[0.0], order=1)
     with pytest.raises(ValueError, match="DiagonalEK1"):
         dsx.solve_ivp(lambda t, y: -y, (0, 1), np.ones(10_000))
+
+
+def test_a_large_system_whose_entries_start_at_zero_is_solved_to_its_tolerance():
+    fun, start = STIFF["hires"][1:3]
+    truth = scipy.integrate.solve_ivp(jax.jit(fun), (0, 321.8), start, "LSODA", rtol=1e-12, atol=1e-15).y[:, -1]
+    solution = dsx.solve_ivp(fun, (0, 321.8), start, t_eval=[321.8], rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(solution.mean[0], truth, rtol=1e-7)
+    assert (abs(solution.mean[0] - truth) < 3 * solution.std[0]).all()

@@ -6,7 +6,8 @@ import scipy.special
 from jax import lax
 
 from dynx.tracing.degree import AFFINE, CONSTANT, NONLINEAR
-from dynx.tracing.loops import adaptive_loop, prefix_scan, scan
+from dynx.tracing.lanes import each
+from dynx.tracing.loops import adaptive_loop, or_else, prefix_scan, scan
 from dynx.tracing.native import native
 from dynx.tracing.staging import stage
 from dynx.tracing.taylor import push_series
@@ -90,6 +91,7 @@ def test_native_rewrites_keep_the_values():
             big @ big.T,
             jnp.einsum("tij,tkj->tki", rows, rows),
             rows[:, 0] @ a,
+            rows[:, 0].T @ rows[:, 1],
         )
 
     args = spd, RNG.normal(size=(19, 23)), rows / 3
@@ -128,3 +130,19 @@ def test_a_checkpointed_scan_has_the_plain_gradient():
 def test_prefix_scan(reverse):
     rows = RNG.normal(size=(11, 2, 2))
     close(prefix_scan(jnp.matmul, rows, reverse=reverse), lax.associative_scan(jnp.matmul, rows, reverse=reverse))
+
+
+def test_each_is_vmap_over_the_last_axis():
+    def function(x, key):
+        joined = jnp.concatenate([jnp.roll(x, 1), jnp.ones(2), jnp.array([x[0] * x[1], 3.0])])
+        return jnp.stack([joined, joined**2], axis=-1), A @ x + jax.random.normal(key, (3,)), jnp.ones(2)
+
+    args = RNG.normal(size=(3, 5)), jax.random.split(jax.random.key(0), 5)
+    for actual, expected in zip(each(function)(*args), jax.vmap(function, -1, -1)(*args), strict=True):
+        close(actual, expected, 1e-14)
+
+
+def test_a_fallback_stays_a_branch_under_vmap():
+    mapped = jax.vmap(lambda x: or_else(jnp.where(x > 0, x, jnp.nan), lambda: x**2))
+    close([mapped(jnp.array([2.0, 3])), mapped(jnp.array([2.0, -3]))], [[2, 3], [4, 9]])
+    assert "cond[" in str(jax.make_jaxpr(mapped)(jnp.ones(2)))

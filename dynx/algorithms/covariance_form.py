@@ -1,7 +1,6 @@
 """The quick way to a linear model's log-likelihood when its gain never settles."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from dynx.algorithms.kernels import Kernel
@@ -13,13 +12,13 @@ from dynx.gaussian.disturbance import Affine, LinearRows
 from dynx.tracing.loops import partition, take
 from dynx.tracing.staging import stage
 
-_FEWEST_ROWS, _STORED_NUMBERS = 128, 2**23
+_FEWEST_NUMBERS, _STORED_NUMBERS = 1500, 2**23
 
 
 def applies(system: System, series: Series) -> bool:
     """Whether the series is long enough to repay compiling a second filter, and its covariances fit in memory."""
-    numbers = series.length * (system.size + system.observation.size) ** 2
-    return isinstance(system.transition, Kernel) and series.length >= _FEWEST_ROWS and numbers <= _STORED_NUMBERS
+    size = system.size + system.observation.size
+    return isinstance(system.transition, Kernel) and _FEWEST_NUMBERS <= series.length * size <= _STORED_NUMBERS / size
 
 
 def log_likelihood(system: System, series: Series, start: Gaussian) -> Array:

@@ -13,7 +13,7 @@ from dynx.algorithms.kalman import with_rider, with_riding_entries
 from dynx.algorithms.kernels import Kernel
 from dynx.algorithms.series import Series, Step
 from dynx.algorithms.system import System
-from dynx.gaussian.algebra import Conditional, Gain, Gaussian, gain, marginalize
+from dynx.gaussian.algebra import Gain, Gaussian, gain, marginalize
 from dynx.gaussian.factors import diagonal
 from dynx.tracing.loops import select, take
 from dynx.tracing.staging import stage

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _SERIES_TERMS, _SERIES_RADIUS, _MOST_DOUBLINGS = 12, 0.25, 64
@@ -94,13 +95,33 @@ _doubled_without_tape = jax.custom_vjp(_double)
 _doubled_without_tape.defvjp(lambda step, count: (_double(step, count), (step, count)), _undouble)
 
 
+def _mean_growth(z: Array) -> Array:
+    """(exp(z) - 1) / z, by its series near zero, where the quotient's derivative would lose digits."""
+    is_small = abs(z) < 0.1
+    series = jnp.polyval(1 / np.cumprod(np.arange(1.0, 12))[::-1], jnp.where(is_small, z, 0.0))
+    z = jnp.where(is_small, 1.0, z)
+    return jnp.where(is_small, series, jnp.expm1(z) / z)
+
+
+def _powers(x: Array) -> Array:
+    """x, x², … for the table, capped short of overflow. Built from the exponents' bits, it is one vector loop."""
+    powers, square = x, x
+    for bit in range((_TABLE_TERMS - 1).bit_length()):
+        powers = jnp.minimum(powers * jnp.where(np.arange(_TABLE_TERMS) >> bit & 1, square, 1.0), 1e150)
+        square = jnp.minimum(square**2, 1e150)
+    return powers
+
+
 @jax.jit
 def invariant_step(matrix: Array, shift: Array, noise_cov: Array, dt: Array) -> LinearStep:
     """`linear_step` over `dt`, for coefficients that are used for many gaps.
 
     The series' terms do not depend on `dt`, so they leave the filter's loop. A gap then costs a
-    weighted sum of them, and no matrix product.
+    weighted sum of them, and no matrix product. One state has a closed form.
     """
+    if len(matrix) == 1:
+        time = _mean_growth(matrix[0, 0] * dt) * dt
+        return LinearStep(matrix * time, shift * time, noise_cov * time * (1 + matrix * time / 2))
     # Norms of powers bound the series' tail far more tightly than the norm itself (Al-Mohy and Higham).
     fourth = jnp.linalg.matrix_power(lax.stop_gradient(matrix), 4)
     rate = jnp.maximum(
@@ -117,9 +138,7 @@ def invariant_step(matrix: Array, shift: Array, noise_cov: Array, dt: Array) -> 
     first = LinearStep(matrix * unit, shift * unit, noise_cov * unit)
     terms = lax.scan(next_terms, first, jnp.arange(2.0, _TABLE_TERMS + 2))[1]
     doublings, fraction = _halvings(dt * rate / _TABLE_RADIUS)
-    powers = (dt * fraction / unit)[None]
-    while len(powers) < _TABLE_TERMS:
-        powers = jnp.concatenate([powers, jnp.minimum(powers * powers[-1], 1e150)])
+    powers = _powers(dt * fraction / unit)
     return _doubled_without_tape(jax.tree.map(lambda table: jnp.tensordot(powers, table, 1), terms), doublings)
 
 

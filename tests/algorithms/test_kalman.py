@@ -88,7 +88,7 @@ def test_long_unstable_and_large_models(states, sensors, radius, missing):
         close(result.smoothed.cov, covs)
 
 
-@pytest.mark.parametrize("length", [12, 140])
+@pytest.mark.parametrize("length", [12, 400])
 def test_irregular_times_with_long_gaps_and_repeats(length):
     rng, p = np.random.default_rng(0), np.array([1.0, 0.5, 1.0, 0.7, 0.3])
     F, H = np.array([[-0.3, 2], [-1, -0.1]]), np.array([[1, 0.5], [0, 1]])

@@ -8,7 +8,7 @@ import dynx as dsx
 from dynx.gaussian.factors import checked, psd_factor, triangularize
 from dynx.gaussian.linear_sde import invariant_step, linear_step
 from dynx.gaussian.noise import split_mix, standard_normal
-from tests.helpers import KEY, close
+from tests.helpers import KEY, close, differences
 from tests.oracles.dense import discretize
 
 
@@ -38,6 +38,19 @@ def test_linear_steps_match_van_loan(F):
             close(step.slope, A, 1e-7)
             close(step.shift.sum(1), b, 1e-7)
             np.testing.assert_allclose(step.cov, Q, rtol=1e-6, atol=1e-9 * np.sqrt(Q[0, 0] * Q[1, 1]))
+
+
+@pytest.mark.parametrize("rate", [0.0, -1e-9, -0.09, 0.11, -3.0, -1e4])
+def test_the_step_of_one_state_and_its_gradient(rate):
+    def ours(rate):
+        step = invariant_step(jnp.full((1, 1), rate), jnp.ones(1), 2 * jnp.eye(1), 1.0)
+        return jnp.array([step.slope[0, 0], step.shift[0], step.cov[0, 0]])
+
+    def oracle(rate):
+        return np.concatenate([part.ravel() for part in discretize(rate, 2, 1.0, 1.0)])
+
+    close(ours(rate), oracle(rate), 1e-12)
+    close(jax.jacrev(ours)(rate), differences(oracle, [rate])[0], 1e-9)
 
 
 def test_a_singular_normal_has_scipys_density_on_its_subspace():

@@ -133,9 +133,9 @@ def test_the_shortcuts_of_long_series(sensors):
         return run(linear_model(*cut(*parts(case, p))), y, dsx.Filter()).log_likelihood
 
     for name in CASES:
-        case, y = simulated(name, 130)
+        case, y = simulated(name, 130 if sensors == 1 else 400)
         y = np.random.default_rng(0).normal(size=y.shape) + 0 * y if name == "unstable" else y
-        y = np.nan_to_num(y[:, :1]) if sensors == 1 else np.where(np.arange(130)[:, None] == 77, np.nan, y)
+        y = np.nan_to_num(y[:, :1]) if sensors == 1 else np.where(np.arange(400)[:, None] == 77, np.nan, y)
         value, slopes = jax.value_and_grad(log_likelihood)(jnp.ones(3), case, y)
         step, points = exact(1e-20)[()], np.eye(4, 3, -1, dtype=int)
         answer, *shifted = (precise_kalman(*cut(*parts(case, 1 + step * e)), y) for e in points)

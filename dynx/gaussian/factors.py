@@ -57,17 +57,18 @@ def gram_schmidt(rows: Array, floor: Array, exact: int = 0, *, unroll: bool) -> 
 
 
 def _gram_schmidt_unrolled(rows: Array, floor: Array, exact: int) -> Array:
-    columns, floors = [], list(floor)
+    # With the vectors as columns, the sums run down the vector lanes and not across them.
+    vectors, floors, columns, inverses = rows.T, list(floor), [], []
     for i in range(len(rows)):
-        products = (rows * rows[0]).sum(1)
-        inverse = jnp.where(products[0] <= floors[i], 0.0, 1 / products[0])
-        columns.append(lax.pad(products * jnp.sqrt(inverse), 0.0, [(i, 0, 0)]))
         # The barriers stop XLA from redoing earlier eliminations inside each later one.
-        shares = lax.optimization_barrier(products[1:] * inverse)
-        rows = lax.optimization_barrier(rows[1:] - shares[:, None] * rows[0])
+        products = lax.optimization_barrier((vectors * vectors[:, :1]).sum(0))
+        inverses.append(lax.optimization_barrier(jnp.where(products[0] <= floors[i], 0.0, 1 / products[0])))
+        columns.append(lax.pad(products, 0.0, [(i, 0, 0)]))
+        shares = products[1:] * inverses[i]
+        vectors = lax.optimization_barrier(vectors[:, 1:] - shares * vectors[:, :1])
         for j in range(i + 1, exact):
             floors[j] += shares[j - i - 1] ** 2 * floors[i]
-    return jnp.stack(columns, axis=1)
+    return jnp.stack(columns, axis=1) * jnp.sqrt(jnp.stack(inverses))
 
 
 def _gram_schmidt_looped(rows: Array, floor: Array, exact: int) -> Array:

@@ -4,6 +4,7 @@ Gradients follow Ścibior and Wood: a resampled particle keeps the derivative of
 draw that cannot be reparameterized adds its score.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -172,37 +173,49 @@ class PFConfig(FilterConfig):
     def smooth(self, system: System, series: Series) -> Paths:
         """Each path starts from its particle's ancestor and tries others by Metropolis–Hastings, in O(N)."""
         last, clouds = self.run(system, series, lambda predicted, updated, _: updated)
-        count, transition = self.n_particles, system.transition
-        axes = Gaussian(0, None, None)  # type: ignore[arg-type]
-
-        def drawn(means: Array, spread: Gaussian, key: Array) -> Array:
-            return means + jax.random.normal(key, means.shape) @ spread.root().T if _can_defer(system) else means
 
         def back(paths: tuple[Array, Array], step: Step, cloud: Cloud, earlier: Cloud) -> Any:
             here, chosen = paths[0], cloud.ancestors[paths[1]]
-
-            def given_here(x: Array, to: Array) -> tuple[Gaussian, Array]:
-                if not _can_defer(system):
-                    return earlier.pending._replace(mean=x), transition.log_prob(to, x, step.move)
-                return condition(earlier.pending._replace(mean=x), transition.tangent(x, step.move), to)
-
-            def came_from(index: Array) -> tuple[Gaussian, Array]:
-                return jax.vmap(given_here, out_axes=(axes, 0))(earlier.particles.T[index], here)
-
-            def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
-                keys = jax.random.split(key)
-                proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier.log_weights)).astype(jnp.int32)
-                score = came_from(proposal)[1]
-                accept = step.moves & (jnp.log(jax.random.uniform(keys[1], (count,))) < score - carry[1])
-                return (jnp.where(accept, proposal, carry[0]), jnp.where(accept, score, carry[1])), None
-
-            if not (isinstance(transition, Kernel) and _has_density(transition.function.abstract)):
+            if not (isinstance(system.transition, Kernel) and _has_density(system.transition.function.abstract)):
                 return (earlier.particles.T[chosen], chosen), here
-            chosen = lax.scan(propose, (chosen, came_from(chosen)[1]), self._keys(step, 4, _BACKWARD_PROPOSALS))[0][0]
-            before = came_from(chosen)[0]
-            return (jnp.where(step.moves, drawn(before.mean, before, self._keys(step, 6)[0]), here), chosen), here
+            given_here = functools.partial(_came_from, system, step, earlier, here)
+            chosen = _reconsider(self._keys(step, 4, _BACKWARD_PROPOSALS), chosen, earlier, given_here, step.moves)
+            return (jnp.where(step.moves, drawn(given_here(chosen)[0], self._keys(step, 6)[0]), here), chosen), here
+
+        def drawn(laws: Gaussian, key: Array) -> Array:
+            return (
+                laws.mean + jax.random.normal(key, laws.mean.shape) @ laws.root().T if _can_defer(system) else laws.mean
+            )
 
         keys = self._keys(series.at(0), 5, 2)
         chosen = systematic_resample(keys[0], last.log_weights)
-        ends = drawn(last.particles.T[chosen], last.pending, keys[1])
+        ends = drawn(last.pending._replace(mean=last.particles.T[chosen]), keys[1])
         return Paths(series.scan(back, (ends, chosen), clouds, previous_row(clouds), reverse=True)[1])
+
+
+def _came_from(system: System, step: Step, earlier: Cloud, here: Array, chosen: Array) -> tuple[Gaussian, Array]:
+    """If each path in `here` came from its `chosen` particle: the earlier state's law, and the move's log density."""
+    transition, pending = system.transition, earlier.pending._replace(rounding=None)
+    assert isinstance(transition, Kernel)
+
+    def one(x: Array, to: Array) -> tuple[Gaussian, Array]:
+        if _can_defer(system):
+            return condition(pending._replace(mean=x), transition.tangent(x, step.move), to)
+        return pending._replace(mean=x), transition.log_prob(to, x, step.move)
+
+    axes = Gaussian(0, None, None)  # type: ignore[arg-type]
+    return jax.vmap(one, out_axes=(axes, 0))(earlier.particles.T[chosen], here)
+
+
+def _reconsider(keys: Array, chosen: Array, earlier: Cloud, came_from: Any, moves: Array) -> Array:
+    """One Metropolis–Hastings step for each key, over which particle each path came from."""
+    count = len(chosen)
+
+    def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+        keys = jax.random.split(key)
+        proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier.log_weights)).astype(jnp.int32)
+        score = came_from(proposal)[1]
+        accept = moves & (jnp.log(jax.random.uniform(keys[1], (count,))) < score - carry[1])
+        return (jnp.where(accept, proposal, carry[0]), jnp.where(accept, score, carry[1])), None
+
+    return lax.scan(propose, (chosen, came_from(chosen)[1]), keys)[0][0]

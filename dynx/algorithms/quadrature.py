@@ -87,8 +87,8 @@ def update(kernel: Kernel, size: int, belief: Gaussian, step: Step, nodes: int |
 def _split(belief: Gaussian, slope: Array) -> tuple[Array, Gaussian]:
     """x = loading @ N(0, I) + rest, where the standard normal carries all that `slope @ x` does."""
     slope = jnp.pad(slope, [(0, 0), (0, len(belief.mean) - slope.shape[1])])
-    given = gain(belief, Conditional(slope, Gaussian.point(jnp.zeros(len(slope)))))
-    return given.matrix @ invert(given.whitener)[0], Gaussian(belief.mean, given.cov, given.factor, given.rounding)
+    given = gain(belief._replace(rounding=None), Conditional(slope, Gaussian.point(jnp.zeros(len(slope)))))
+    return given.matrix @ invert(given.whitener)[0], Gaussian(belief.mean, given.cov, given.factor)
 
 
 def _reweight(
@@ -107,8 +107,8 @@ def _reweight(
     mean, cov = Mixture(jnp.exp(terms - total), nodes).moments()
     mean, cov = jnp.where(seen, mean, 0.0), jnp.where(seen, cov, jnp.eye(size))
     factor = jnp.hstack([loading @ psd_factor(lax.stop_gradient(cov)), rest.factor])
-    posterior = Gaussian(rest.mean + loading @ mean, rest.cov + loading @ cov @ loading.T, factor, rest.rounding)
-    return posterior.squared(), jnp.where(seen, total, 0.0)
+    posterior = Gaussian(rest.mean + loading @ mean, rest.cov + loading @ cov @ loading.T, factor)
+    return posterior.tracked(), jnp.where(seen, total, 0.0)
 
 
 @functools.cache

@@ -24,8 +24,8 @@ _MOST_UNROLLED_ROWS, _MOST_LOOPED_ROWS = 16, 24
 class Spread(NamedTuple):
     """The solver's uncertainty about the Nordsieck array."""
 
-    cov: Array  # (blocks, n, n)
-    factor: Array
+    cov: Any  # carries the derivative; `None` where there is none
+    factor: Array  # (blocks, n, n)
     size: Array  # the largest that each entry of x has been: the prior's unit for it
     misfit: Array  # the sum of the squared, whitened residuals
     steps: Array
@@ -35,9 +35,10 @@ class Spread(NamedTuple):
 
     def summary(self, equation: Equation, h: Array) -> tuple[Array, Array | None]:
         """The state's covariance in blocks, `(blocks, order, b, order, b)`, and its errors `(d, draws)`."""
-        blocks, width = len(self.cov), len(self.size) // len(self.cov)
+        blocks, width = len(self.factor), len(self.size) // len(self.factor)
         used, units = equation.order * width, equation.units(h)
-        cov = self.cov[:, :used, :used].reshape(blocks, equation.order, width, equation.order, width)
+        cov = self.factor[:, :used] @ self.factor[:, :used].mT if self.cov is None else self.cov[:, :used, :used]
+        cov = cov.reshape(blocks, equation.order, width, equation.order, width)
         errors = self.errors
         if errors is not None:
             errors = errors[:, :used].reshape(blocks, equation.order, width, -1) / units[..., None]
@@ -145,16 +146,17 @@ def _observe(spread: Spread, slope: Array) -> tuple[Spread, Any]:
         joint = _joint_factor(*lax.stop_gradient((factor, slope)))
         return gain_from_factor(joint, cov, slope, jnp.zeros((len(slope),) * 2))
 
-    update = _each_block(block, spread.cov, spread.factor, slope)
+    cov = jnp.zeros((*spread.factor.shape[:2], spread.factor.shape[1])) if spread.cov is None else spread.cov
+    update = _each_block(block, cov, spread.factor, slope)
     errors = None if spread.errors is None else spread.errors - update.matrix @ (slope @ spread.errors)
-    return spread._replace(cov=update.cov, factor=update.factor, errors=errors), update
+    return spread._replace(cov=None if spread.cov is None else update.cov, factor=update.factor, errors=errors), update
 
 
 def _extrapolate(spread: Spread, matrix: Array, noise: Array) -> Spread:
     def move(x: Array) -> Array:
         return _each_block(lambda x: (matrix @ x.reshape(len(matrix), -1)).reshape(x.shape), x)
 
-    cov = move(move(spread.cov).mT) + noise @ noise.mT
+    cov = None if spread.cov is None else move(move(spread.cov).mT) + noise @ noise.mT
     spread = spread._replace(cov=cov, factor=jnp.concatenate([move(spread.factor), noise], axis=-1))
     if spread.errors is None or spread.key is None:
         return spread

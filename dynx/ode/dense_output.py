@@ -35,7 +35,7 @@ def begin(solver: Solver, equation: Equation, state: Array, draws: int = 0, key:
     """The solver at time 0, ready for `read`."""
     spread = solver.no_spread(equation, state)
     if draws:
-        spread = spread._replace(errors=jnp.zeros((*spread.cov.shape[:2], draws)), key=key)
+        spread = spread._replace(errors=jnp.zeros((*spread.factor.shape[:2], draws)), key=key)
     spread = spread._replace(earlier=spread.summary(equation, jnp.ones(())))
     control, path = solver.start(equation, state, None, spread, _FIRST_STEP)
     return control, path._replace(carried=Piece(path.rows, path.rows, jnp.zeros(()), jnp.ones(())))

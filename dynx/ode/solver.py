@@ -112,8 +112,8 @@ class Solver(Node):
         """The uncertainty at an exact start: none."""
         size = len(state) // equation.order
         blocks = equation.blocks(self.method, size)
-        cov = jnp.zeros((blocks, *[(self.order + 1) * size // blocks] * 2))
-        return Spread(cov, cov, jnp.zeros(size), jnp.zeros(()), jnp.zeros(()))
+        factor = jnp.zeros((blocks, *[(self.order + 1) * size // blocks] * 2))
+        return Spread(None if self.adaptive else factor, factor, jnp.zeros(size), jnp.zeros(()), jnp.zeros(()))
 
     def start(
         self, equation: Equation, state: Array, carried: Any, spread: Spread, first: float, noise: Any = 0.0

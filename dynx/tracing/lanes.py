@@ -32,7 +32,7 @@ def each(function: Callable[..., Any]) -> Callable[..., Any]:
                 return op(*values)
             if op.primitive.name in ("concatenate", "stack"):
                 return op(*widened(op.inputs, values))
-            outputs = jax.vmap(op, [-1 if varies[i] else None for i in op.inputs], -1)(*values)
+            outputs = jax.vmap(op.__call__, [-1 if varies[i] else None for i in op.inputs], -1)(*values)
             return [x if varies[i] else x[..., 0] for i, x in zip(op.outputs, outputs, strict=True)]
 
         outputs = program.run(program.typed(program.constants, staged.constants), args, apply)

@@ -21,6 +21,8 @@ for name, value in SETTINGS.items():
     os.environ[name.upper()] = str(value)
     jax.config.update(name, value)
 os.environ["MPLBACKEND"] = "Agg"
+# Each core already has a test of its own, so more threads only add work.
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
 
 
 @pytest.fixture(scope="session")

@@ -88,18 +88,20 @@ class HMMConfig(FilterConfig):
         emissions = series.map(lambda step: _emissions(system, step))
         top = lax.stop_gradient(emissions.max(1))
 
-        def row(weights: Array, step: Step, likelihood: Array) -> tuple[Array, Array]:
+        def row(weights: Array, step: Step, likelihood: Array) -> tuple[Array, tuple[Array, Array]]:
             moved = weights @ transition_matrix(system.transition, system.categories, step.move)
             # Any scale will do, so it needs no derivative, and the product above need not wait for it.
-            predicted = jnp.where(step.moves, moved, weights) / lax.stop_gradient(weights.sum() + _TINY)
-            return predicted * likelihood, predicted
+            mass = weights.sum() + _TINY
+            predicted = jnp.where(step.moves, moved, weights) / lax.stop_gradient(mass)
+            return predicted * likelihood, (predicted, mass)
 
         likelihoods = jnp.exp(emissions - jnp.where(top == -jnp.inf, 0.0, top)[:, None])
-        predicted = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
-        totals = (predicted * likelihoods).sum(1) / (predicted.sum(1) + _TINY) + _TINY
+        predicted, masses = series.scan(row, jnp.exp(self.start(system, series)), likelihoods)[1]
+        # Later rows divide by the mass before them, derivative and all. The start's own belongs to the model.
+        is_first = jnp.arange(series.length) == 0
+        totals = (predicted * likelihoods).sum(1) * jnp.where(is_first, 1.0, lax.stop_gradient(masses) / masses) + _TINY
         quick = jnp.where(series.rows.seen.any(1), jnp.log(totals) + top, only_derivative(jnp.log(totals)))
-        is_start = ~series.rows.moves & (jnp.arange(series.length) == 0)
-        least = jnp.minimum(jnp.where(is_start, 1.0, predicted.min(1)), totals)
+        least = jnp.minimum(jnp.where(is_first & ~series.rows.moves, 1.0, predicted.min(1)), totals)
         return or_else(jnp.where(least > _SAFE_PROBABILITY, quick, jnp.nan), in_logs)
 
     def smooth(self, system: System, series: Series) -> DiscreteChain:

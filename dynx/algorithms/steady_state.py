@@ -37,11 +37,11 @@ def applies(system: System, series: Series) -> bool:
 def _each_row(system: System, series: Series, start: Gaussian, smooth: bool, keep: Callable[[Gain], Any]) -> Any:
     """The last covariance, and `keep(gain)` for each row. Gains are computed in chunks until they settle."""
     size, (move, sensors) = system.size, system.linear_parts(series.at(1))
-    stay = move.identity(move.at_centre.mean)
+    stay, first_moves = move.identity(move.at_centre.mean), series.rows.moves[0]
 
     def row(belief: Gaussian, index: Array) -> Any:
         joint = with_rider(belief) if smooth else belief
-        joint = marginalize(joint, with_riding_entries(select((index > 0) | series.rows.moves[0], move, stay), joint))
+        joint = marginalize(joint, with_riding_entries(select((index > 0) | first_moves, move, stay), joint))
         update = gain(joint, sensors._replace(slope=jnp.pad(sensors.slope, [(0, 0), (0, len(joint.mean) - size)])))
         after = Gaussian(belief.mean, update.cov[:size, :size], update.factor[:size, :size], update.rounding[:size])
         return after, (keep(update), update.matrix[:size], abs(after.cov - belief.cov))

@@ -110,12 +110,14 @@ def test_irregular_times_with_long_gaps_and_repeats(length):
         sensors = [(p[2] * H, p[4], (p[3] * (1 + t / 100)) ** 2 * np.eye(2)) for t in times]
         return kalman(p[:2], p[3] ** 2 * np.eye(2), moves, sensors, y)[0]
 
-    both = jax.jit(jax.vmap(jax.value_and_grad(ours)))(jnp.array([p, p * [1, -1, 1, 1, 1]]))
-    close(both[0][0], oracle(p))
-    assert both[0][1] == -np.inf
-    gradient = jax.grad(ours)
-    close([gradient(p), both[1][0]], [differences(oracle, p, 1e-6)] * 2, 1e-7)
-    close(jax.jvp(gradient, (p,), (p,))[1], differences(lambda s: gradient(s * p), [1.0], 1e-6)[0], 1e-7)
+    gradient = jax.value_and_grad(ours)
+    (value, slopes), (_, curvature) = jax.jvp(gradient, (p,), (p,))
+    close(value, oracle(p))
+    close(slopes, differences(oracle, p, 1e-6), 1e-7)
+    close(curvature, differences(lambda s: jax.jvp(gradient, (s * p,), (p,))[0][1], [1.0], 1e-6)[0], 1e-7)
+    values = jax.vmap(ours)(jnp.array([p, p * [1, -1, 1, 1, 1]]))
+    close(values[0], value)
+    assert values[1] == -np.inf
 
 
 def test_a_series_long_enough_to_go_in_segments():

@@ -73,7 +73,7 @@ RAGGED = pd.DataFrame({"who": list("bbbaaaab"), "t": [0.5, 1, 3, 0, 0.2, 2, 2.5,
     [
         ([dsx.Smoother(), dsx.Discretizer(max_step=0.3)], 1e-8),
         ([dsx.ODEFilter(2, smooth=True)], 1e-8),
-        ([dsx.PFConfig(5000)], 0.06),
+        ([dsx.PFConfig(12_000)], 0.06),
     ],
     ids=["Discretizer", "ODEFilter", "PF"],
 )

@@ -103,6 +103,7 @@ def test_error(message, action):
 
 TRACED = {
     "variance": (lambda v: run(dsx.LTI_discrete(1, v, 1, 5), Y), 1.0, -0.1),
+    "variance, long series": (lambda v: run(dsx.LTI_discrete(1, v, 1, 5), np.tile([1, np.nan], 500)), 1.0, -1e-6),
     "scale": (lambda v: run(ar1_model(lambda x, u, t: dist.Normal(x, v)), Y), 1.0, -1.0),
     "scale, particles": (
         lambda v: run(ar1_model(lambda x, u, t: dist.StudentT(3, x, v)), Y, dsx.PFConfig(20)),

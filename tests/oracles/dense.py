@@ -1,12 +1,12 @@
-"""A linear Gaussian model as one joint Gaussian of all states and data, in NumPy or in mpmath."""
+"""A linear Gaussian model as one joint Gaussian of all states and data, in double precision or in 80 digits."""
 
 from dataclasses import dataclass
 
-import mpmath
+import gmpy2
 import numpy as np
 import scipy.linalg
 
-mpmath.mp.dps = 80
+gmpy2.get_context().precision = 270
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Dense:
 
 def exact(array):
     """The same numbers with 80 digits."""
-    return np.vectorize(lambda x: x if isinstance(x, mpmath.mpf) else mpmath.mpf(float(x)), otypes=[object])(array)
+    return np.vectorize(lambda x: x if isinstance(x, gmpy2.mpfr) else gmpy2.mpfr(float(x)), otypes=[object])(array)
 
 
 def dense(m0, P0, moves, sensors, y, precise=False, data_only=False):
@@ -50,11 +50,11 @@ def dense(m0, P0, moves, sensors, y, precise=False, data_only=False):
 
     if data_only:
         mean, cov, d = mean[T * d :], cov[T * d :, T * d :], 0
-    log, total, prior = mpmath.log if precise else np.log, 0.0, np.diag(cov).copy()
+    log, total, prior = gmpy2.log if precise else np.log, 0.0, np.diag(cov).copy()
     for i in T * d + np.flatnonzero(~np.isnan(y)):
         variance, error = cov[i, i], convert(y.flat[i - T * d])[()] - mean[i]
         if variance > (1e-60 if precise else 1e-13) * prior[i]:
-            total = total - (log(2 * (mpmath.pi if precise else np.pi) * variance) + error**2 / variance) / 2
+            total = total - (log(2 * (gmpy2.const_pi() if precise else np.pi) * variance) + error**2 / variance) / 2
             gain = cov[i] / variance
             mean, cov = mean + gain * error, cov - np.outer(gain, cov[i])
     states = slice(T * d)
@@ -111,7 +111,8 @@ def precise_kalman(m0, P0, move, sensors, y):
         mean, cov = np.append(mean, H @ mean + d), np.block([[cov, cov @ H.T], [H @ cov, H @ cov @ H.T + R]])
         for i in size + np.flatnonzero(~np.isnan(row)):
             variance, error = cov[i, i], row[i - size] - mean[i]
-            total = total - (mpmath.log(2 * mpmath.pi * variance) + error**2 / variance) / 2
+            total = total - (gmpy2.log(2 * gmpy2.const_pi() * variance) + error**2 / variance) / 2
             mean, cov = mean + cov[i] / variance * error, cov - np.outer(cov[i], cov[i]) / variance
         mean, cov = A @ mean[:size] + b, A @ cov[:size, :size] @ A.T + Q
+        cov = (cov + cov.T) / 2
     return total

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from dynx.algorithms.protocol import FilterConfig
@@ -18,7 +18,7 @@ from dynx.algorithms.series import Inputs, Series, Step, previous_row
 from dynx.algorithms.system import System
 from dynx.effects.stack import no_handlers
 from dynx.effects.timeline import Timeline
-from dynx.tracing.loops import partition
+from dynx.tracing.loops import map_rows, partition
 from dynx.tracing.node import Node
 from dynx.tracing.precision import Precision, detached, is_real
 from dynx.tracing.staging import Staged
@@ -113,9 +113,7 @@ class Problem(Node):
             return function(common.replace(own=partition(common.own, varies)[1](leaves)))
 
         def many(common: Problem, rows: list[Array]) -> Any:
-            # A CPU core is fastest on one series at a time, and an accelerator on all at once.
-            each = functools.partial(one, common)
-            return lax.map(each, rows) if jax.default_backend() == "cpu" else jax.vmap(each)(rows)
+            return map_rows(functools.partial(one, common), rows)
 
         if count == 1:
             return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape), one(common, []))

@@ -16,6 +16,7 @@ from dynx.gaussian.algebra import gain_from_factor
 from dynx.gaussian.factors import ROUNDING, compress, diagonal, gram_schmidt, invert
 from dynx.ode.equation import Equation
 from dynx.ode.prior import noise_factor, transition
+from dynx.tracing.loops import map_rows
 
 _LEAST_VARIANCE, _LEAST_PIVOT = 1e-36, 1e-11
 _MOST_UNROLLED_ROWS, _MOST_LOOPED_ROWS = 16, 24
@@ -72,7 +73,7 @@ class Linearized(NamedTuple):
 
 def _each_block(function: Callable[..., Any], *blocks: Any) -> Any:
     if len(jax.tree.leaves(blocks)[0]) > 1:
-        return jax.vmap(function)(*blocks)
+        return map_rows(lambda block: function(*block), blocks)
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], blocks)))
 
 

@@ -33,6 +33,11 @@ def or_else(quick: Array, careful: Callable[[], Array]) -> Array:
     return lax.cond(anywhere(~jnp.isfinite(quick).all()), jax.checkpoint(careful), lambda: quick)
 
 
+def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
+    """`function` of each row. A CPU core is fastest on one at a time, and an accelerator on all at once."""
+    return lax.map(function, rows) if jax.default_backend() == "cpu" else jax.vmap(function)(rows)
+
+
 def take(tree: Any, index: Any) -> Any:
     """Index every leaf along its first axis."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)

@@ -18,7 +18,7 @@ from dynx.gaussian.factors import diagonal
 from dynx.tracing.loops import select, take
 from dynx.tracing.staging import stage
 
-_CHUNK, _FEWEST_ROWS, _STORED_NUMBERS = 16, 128, 2**21
+_CHUNK, _FEWEST_ROWS, _CACHED_ROWS, _STORED_NUMBERS = 16, 128, 2**14, 2**21
 _NOTHING: Any = None  # in the place of a field that need not be stored
 
 
@@ -85,7 +85,7 @@ def _means(system: System, series: Series, start: Gaussian, matrices: Array) -> 
 def log_likelihoods(system: System, series: Series, start: Gaussian) -> Array:
     """Each row's log density. A very long series goes in checkpointed segments, which bounds its memory."""
     sensors = system.observation.size
-    longest = max(_STORED_NUMBERS // (sensors * (system.size + 2 * sensors)), _FEWEST_ROWS)
+    longest = min(max(_STORED_NUMBERS // (sensors * (system.size + 2 * sensors)), _FEWEST_ROWS), _CACHED_ROWS)
     if (count := math.ceil(series.length / longest)) == 1:
         return _segment(system, series, start)[1]
     length = _CHUNK * math.ceil(series.length / count / _CHUNK)

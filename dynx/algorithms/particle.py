@@ -23,7 +23,7 @@ from dynx.gaussian.factors import attach_derivative, diagonal
 from dynx.gaussian.linearization import Taylor
 from dynx.gaussian.noise import standard_normal
 from dynx.models.checks import check_count
-from dynx.models.distributions import FactoredNormal, draw, log_prob_terms
+from dynx.models.distributions import FactoredNormal, draw, log_prob_terms, moments
 from dynx.tracing.lanes import each
 from dynx.tracing.loops import select
 
@@ -123,8 +123,10 @@ class PFConfig(FilterConfig):
         if not isinstance(transition, Kernel):
             particles = each(lambda key, x: transition.draw(key, x, step.move))(keys, particles)
         elif transition.is_additive:
-            move = transition.tangent(pending.mean, step.move)
-            noise = marginalize(state.pending, move).squared() if _can_defer(system) else move.at_centre.tracked()
+            if _can_defer(system):
+                noise = marginalize(state.pending, transition.tangent(pending.mean, step.move)).squared()
+            else:
+                noise = moments(transition.law(pending.mean, step.move)).tracked()
             pending = noise._replace(mean=pending.mean)
             particles = each(lambda x: transition.law(x, step.move).mean)(particles)
         else:

@@ -54,6 +54,18 @@ def test_particles_with_missing_counts_and_a_transition_that_can_only_be_sampled
         run(dynamics, [2, 0, np.nan])
 
 
+def test_particles_need_no_jacobian_of_the_transition():
+    reverse_only = jax.custom_vjp(jnp.sin)
+    reverse_only.defvjp(lambda x: (jnp.sin(x), x), lambda x, cotangent: (cotangent * jnp.cos(x),))
+
+    def log_likelihood(mean):
+        move = lambda x, u, t, t_next: dist.Normal(mean(x), 0.5)  # noqa: E731
+        dynamics = dsx.DynamicalModel(dist.Normal(), move, lambda x, u, t: dist.Normal(x))
+        return run(dynamics, Y, dsx.PFConfig(50)).log_likelihood
+
+    close(log_likelihood(reverse_only), log_likelihood(jnp.sin))
+
+
 def test_pmmh_is_exact_with_few_particles():
     y = 2 * np.nan_to_num(Y)
 

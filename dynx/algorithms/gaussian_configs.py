@@ -45,7 +45,7 @@ class KFConfig(GaussianFilter):
 
     def log_likelihood(self, system: System, series: Series) -> Array:
         careful = functools.partial(super().log_likelihood, system, series)
-        if steady_state.applies(system, series) or not covariance_form.applies(system, series):
+        if not covariance_form.applies(system, series) or steady_state.applies(system, series):
             return careful()
         return or_else(covariance_form.log_likelihood(system, series, self.start(system, series)), careful)
 

@@ -16,7 +16,7 @@ from dynx.gaussian.factors import diagonal, psd_factor
 from dynx.gaussian.linear_sde import LinearStep, fastest_rate, stationary_moments
 from dynx.gaussian.linearization import Taylor
 from dynx.models.checks import accepted
-from dynx.models.distributions import FactoredNormal, moments, size_of, standardize
+from dynx.models.distributions import FactoredNormal, size_of, standardize
 from dynx.models.dynamical import DynamicalModel
 from dynx.models.first_order import first_order
 from dynx.models.priors import stack_processes
@@ -150,7 +150,7 @@ def _stand_in(transition: Transition, observation: Kernel, dim: int, size: int, 
     """A proper prior for the diffuse states. Any gives the same answer; one in their units is the most accurate."""
     origin = Gaussian.point(jnp.zeros(size))
     variance = diagonal(transition.linearize(Taylor(), origin, inputs).at_centre.cov)[:dim]
-    slope, noise = Taylor()(lambda y: moments(observation.law(y, inputs)), origin)
+    slope, noise = observation.tangent(origin.mean, inputs)
     resolved = 1 / (slope[:, :dim] ** 2 / diagonal(noise.cov)[:, None]).sum(0)
     variance = jnp.where(jnp.isfinite(resolved), variance + resolved, variance)
     least = jnp.where(variance > 0, variance, jnp.inf).min()

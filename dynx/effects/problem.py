@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from dynx.algorithms.protocol import FilterConfig
 from dynx.algorithms.repeated import Repeated
@@ -18,7 +17,7 @@ from dynx.algorithms.series import Inputs, Series, Step, previous_row
 from dynx.algorithms.system import System
 from dynx.effects.stack import no_handlers
 from dynx.effects.timeline import Timeline
-from dynx.tracing.loops import map_rows, partition
+from dynx.tracing.loops import is_perturbed, map_rows, partition
 from dynx.tracing.node import Node
 from dynx.tracing.precision import Precision, detached, is_real
 from dynx.tracing.staging import Staged
@@ -202,7 +201,7 @@ def _log_likelihood_jvp(precision: Precision, primals: tuple[Problem], tangents:
     # The gradient is taken whole inside one compiled call, series by series. So the backward pass is in
     # double precision too, a panel never stores more than one series' steps, and forward mode works.
     leaves = jax.tree.leaves(tangents[0])
-    chosen = tuple(not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0 for leaf in leaves)
+    chosen = tuple(map(is_perturbed, leaves))
     with no_handlers():
         value, gradient = precision.run(_ValueAndGradient(chosen), primals[0])
     terms = [g * leaf.astype(g.dtype) for g, leaf in zip(gradient, partition(leaves, chosen)[0], strict=True)]

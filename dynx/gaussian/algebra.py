@@ -162,11 +162,17 @@ def is_noiseless(y: Conditional) -> Array:
     return jnp.any((pivots == 0) & (slope.any(1) | noise.any(1)))
 
 
+def _whitening(root: Array) -> tuple[Array, Array, Array]:
+    """`whiten`'s two results, and the combinations that have no variance."""
+    inverse, alive = invert(root)
+    whitener = inverse * alive[:, None]
+    return whitener, jnp.where(alive, jnp.log(diagonal(root)) + LOG_2PI / 2, 0.0).sum(), inverse - whitener
+
+
 @jax.custom_jvp
 def whiten(root: Array, cov: Array) -> tuple[Array, Array]:
     """A Gaussian's whitener and the log of its normalizer, from the triangular factor of `cov`."""
-    inverse, alive = invert(root)
-    return inverse * alive[:, None], jnp.where(alive, jnp.log(diagonal(root)) + LOG_2PI / 2, 0.0).sum()
+    return _whitening(root)[:2]
 
 
 @whiten.defjvp
@@ -184,8 +190,8 @@ def gain_from_factor(joint: Array, prior_cov: Array, slope: Array, noise_cov: Ar
     """The gain in the triangular factor of y and x together. The other arguments give it its derivative."""
     size = len(slope)
     of_y, cross, factor = joint[:size, :size], joint[size:, :size], joint[size:, size:]
-    whitener, log_scale = whiten(of_y, of_y @ of_y.T)
-    return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, invert(of_y)[0] - whitener)
+    whitener, log_scale, redundancy = _whitening(of_y)
+    return Gain(cross @ whitener, whitener, log_scale, factor @ factor.T, factor, redundancy)
 
 
 @gain_from_factor.defjvp

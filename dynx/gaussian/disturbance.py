@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from dynx.gaussian.algebra import LOG_2PI
 from dynx.gaussian.factors import diagonal, invert, symmetrize
-from dynx.tracing.loops import partition
+from dynx.tracing.loops import is_perturbed, partition
 
 # In units of the machine's precision: an error of about 1e-8 in the log-likelihood.
 _MOST_ROUNDING = 1e8
@@ -133,7 +132,7 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, gradient = _value_and_gradient(*primals)
     change = jnp.zeros(())
     for slope, tangent in zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents), strict=True):
-        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0:
+        if is_perturbed(tangent):
             change += (jnp.where(jnp.isfinite(value), slope, 0.0) * tangent).sum()
     return value, change
 

@@ -59,9 +59,8 @@ def _halvings(size: Array) -> tuple[Array, Array]:
 
     def halve() -> tuple[Array, Array]:
         count = jnp.ceil(jnp.log2(jnp.maximum(size, 1)))
-        return jnp.where(count <= _MOST_DOUBLINGS, count, 0.0), jnp.where(
-            count <= _MOST_DOUBLINGS, jnp.exp2(-count), jnp.nan
-        )
+        in_reach = count <= _MOST_DOUBLINGS
+        return jnp.where(in_reach, count, 0.0), jnp.where(in_reach, jnp.exp2(-count), jnp.nan)
 
     return lax.cond(size <= 1, lambda: (jnp.zeros(()), jnp.ones(())), halve)
 

@@ -48,6 +48,11 @@ def concatenate(*trees: Any) -> Any:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
 
 
+def is_perturbed(tangent: Any) -> bool:
+    """Whether a tangent, as a rule with symbolic zeros is given it, can be other than zero."""
+    return not isinstance(tangent, jax.custom_derivatives.SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
 def partition(tree: Any, chosen: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The leaves flagged in `chosen`, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree)

@@ -80,7 +80,7 @@ class Transition(Node):
 
     @property
     def motion(self) -> "Transition":
-        """The part of it that takes time, without any jumps before that."""
+        """The part that takes time, without any jumps before it."""
         return self
 
     def point_before(self, x: Array, inputs: Inputs) -> Array:
@@ -88,7 +88,7 @@ class Transition(Node):
         return x
 
     def with_motion(self, change: Callable[["Transition"], "Transition"]) -> "Transition":
-        """The transition with `change` made to the part of it that takes time, and not to any jumps before that."""
+        """The transition with `change` made to its `motion`."""
         return change(self)
 
     def inputs_of(self, step: Step) -> Inputs:

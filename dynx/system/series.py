@@ -77,6 +77,7 @@ class Step(NamedTuple):
         seen: Which entries of `y` are data.
         key: A random key of the row's own.
         centre_before, centre: If given, the states about which to linearize the move and the observation.
+        bend: If given, quadrature reads the sensors at `bend(x)`, which a linearized state x stands for.
     """
 
     move: Inputs
@@ -87,6 +88,7 @@ class Step(NamedTuple):
     key: Array
     centre_before: Array | None = None
     centre: Array | None = None
+    bend: Callable[[Array], Array] | None = None
 
     @property
     def takes_time(self) -> Array:

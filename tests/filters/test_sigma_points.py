@@ -106,3 +106,15 @@ def test_a_drift_that_saturates_within_the_spread():
     evolution = dsx.ContinuousTimeStateEvolution(lambda x, u, t: -jnp.tanh(5 * x), 1.0)
     ours = unscented(dist.Normal(0.0, 0.5), evolution, lambda x: dist.Normal(x, 0.2), y)
     assert abs(ours - expected) < 0.025 * len(y)
+
+
+def test_a_saturating_drift_of_one_direction_among_states_with_no_spread():
+    """Turned into other coordinates, and beside a state that only adds it up, it is the same model."""
+    y, turn = np.random.default_rng(0).normal(size=20) / 2, np.array([0.6, 0.8])
+    one = dsx.ContinuousTimeStateEvolution(lambda x, u, t: -jnp.tanh(5 * x), 1.0)
+    expected = unscented(dist.Normal(0.0, 0.5), one, lambda x: dist.Normal(x, 0.2), y)
+    three = dsx.ContinuousTimeStateEvolution(
+        lambda x, u, t: jnp.append(-turn * jnp.tanh(5 * turn @ x[:2]), x[0]), np.append(turn, 0)[:, None]
+    )
+    start = dsx.FactoredNormal(np.zeros(3), 0.25 * np.outer(*[np.append(turn, 0)] * 2))
+    close(unscented(start, three, lambda x: dist.Normal(turn @ x[:2], 0.2), y), expected, 1e-3)

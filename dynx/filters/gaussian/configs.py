@@ -6,6 +6,7 @@ from dynx.checks import check_count
 from dynx.filters.gaussian import iterated
 from dynx.filters.gaussian.chain import GaussianChain
 from dynx.filters.gaussian.giving_way import GivingWay
+from dynx.filters.gaussian.relinearizing import Relinearizing
 from dynx.filters.protocol import FilterConfig, Keep, Kept, refuse_special_states
 from dynx.gaussian.algebra import Gaussian
 from dynx.gaussian.linearization import Rule, Unscented
@@ -100,7 +101,7 @@ class IteratedEKFConfig(EKFConfig):
         return iterated.relinearized(system, series, last.path)
 
 
-class UKFConfig(ApproximateFilter):
+class UKFConfig(ApproximateFilter, Relinearizing):
     """The unscented Kalman filter. Data that are not Gaussian go by quadrature.
 
     With d states, the sigma points lie `alpha * sqrt(d + kappa)` standard deviations from the mean.
@@ -139,7 +140,7 @@ class UKFConfig(ApproximateFilter):
         return super().prepare(system)
 
 
-class QuadratureConfig(ApproximateFilter):
+class QuadratureConfig(ApproximateFilter, Relinearizing):
     """Moment matching by quadrature, for counts, heavy tails, volatility and other such data.
 
     The prediction is unscented.
@@ -178,7 +179,7 @@ class QuadratureConfig(ApproximateFilter):
         return not observation.is_linear
 
 
-class OnePass(ApproximateFilter):
+class OnePass(ApproximateFilter, Relinearizing):
     """The ODE filter's own likelihood: the EKF, with each solve starting from the filtered mean."""
 
 

@@ -16,7 +16,7 @@ from jax.scipy.linalg import block_diag
 from dynx.filters.gaussian import linear_limits, quadrature, sensor_blocks, sensor_groups
 from dynx.filters.gaussian.chain import BackwardStep, GaussianChain
 from dynx.filters.posterior import Mixture
-from dynx.filters.protocol import FilterConfig, predict_if_moving
+from dynx.filters.protocol import FilterConfig
 from dynx.gaussian.algebra import Conditional, Gaussian, condition_on, marginalize
 from dynx.gaussian.factors import attach_derivative
 from dynx.gaussian.linearization import Rule, Taylor
@@ -113,8 +113,7 @@ class GaussianFilter(FilterConfig[Gaussian]):
     def backward_step(self, system: System, state: Gaussian, step: Step) -> tuple[Gaussian, BackwardStep]:
         """One row of the filter, run on the state joined to the previous state's whitened coordinates."""
         size = system.size
-        predicted = predict_if_moving(self, system, with_whitened_copy(state), step)
-        joint, _ = self.update(system, predicted, step)
+        joint, _ = self.row(system, with_whitened_copy(state), step, lambda *_: None)
         return joint.head(size)._replace(factor=joint.factor[:size, :size]), BackwardStep.of(joint)
 
     def smooth(self, system: System, series: Series) -> GaussianChain:

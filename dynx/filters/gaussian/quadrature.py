@@ -238,7 +238,8 @@ def _reweight(
     """The update by a likelihood that depends on the state only through `slope @ x`."""
     parts = split(belief, jnp.pad(slope, [(0, 0), (0, len(belief.mean) - slope.shape[1])]))
     origin = jnp.zeros(len(slope))
-    with_data = stage(lambda z, y: read(belief.mean + parts.loading @ z, y), origin, step.y)
+    bend = step.bend or (lambda x: x)
+    with_data = stage(lambda z, y: read(bend(belief.mean + parts.loading @ z), y), origin, step.y)
     along = stage(lambda z: with_data(z, step.y), origin).hoisted()
     parameters = along.part(lambda reading: reading.parameters) if along.abstract.parameters else None
     sharp = meetings(with_data, origin, step.y) if may_be_sharp and len(slope) == 1 else None

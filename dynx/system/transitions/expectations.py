@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy.linalg import cho_solve
+from jax import Array, lax
 
 from dynx.aliases import Control, Real
-from dynx.gaussian.factors import diagonal, psd_factor
+from dynx.gaussian.factors import psd_factor
 from dynx.gaussian.linearization import Rule, Taylor
 from dynx.ode.powers import flat_at_zero
 from dynx.staging.degree import AFFINE, BILINEAR, LINEAR, degrees
@@ -24,11 +23,13 @@ from dynx.system.transitions.field import STATE, TIME, Field
 _LARGEST_HESSIAN = 40
 # A secant that differs from the tangents by under this share of the drift's terms differs by rounding.
 _LEAST_EXCESS = 1e-11
-# Secants are ignored in a direction with under this share of its entries' variance.
-_LEAST_VARIANCE = 1e-8
+# Of an affine function, these have no narrow feature for the Jacobians to miss.
+_ENTIRE = {"exp", "expm1", "sin", "cos", "sinh", "cosh"}
 
 
-def drift_and_slope(field: Field, rule: Rule, mean: Array, cov: Array, u: Control, t: Real) -> tuple[Array, Array]:
+def drift_and_slope(
+    field: Field, rule: Rule, mean: Array, cov: Array, u: Control, t: Real, *, with_secants: bool = True
+) -> tuple[Array, Array]:
     """E[f] and A."""
     drift = field.drift
     guarded = flat_at_zero(drift, STATE, TIME)
@@ -49,8 +50,7 @@ def drift_and_slope(field: Field, rule: Rule, mean: Array, cov: Array, u: Contro
     weights, points = rule.points_along(centre, root)
     values, jacobians = jax.vmap(value_at)(points), jax.vmap(jacobian_at)(points)
     value, slope = weights @ values, jnp.tensordot(weights, jacobians, 1)
-    # For a polynomial the Jacobians are the better of the two: they are exact to a higher degree.
-    if not _is_polynomial(drift):
+    if with_secants and may_saturate(drift):
         slope += _secants_excess(rule.spread(len(mean)), centre, root, values, jacobians)
     return (value + slope @ (mean - centre) if domain else value), slope
 
@@ -81,19 +81,31 @@ def _secants_excess(spread: float, centre: Array, root: Array, values: Array, ja
     along = jacobians[0] + ((jacobians[plus] + jacobians[minus]) / 2 - jacobians[0]) / spread
     excess = secants - (along * root.T[:, None]).sum(-1)
     terms = abs(values[0]) + abs(jacobians[0]) @ abs(centre)
-    excess = jnp.where(abs(excess) <= _LEAST_EXCESS * terms, 0.0, excess)
-    cov = root @ root.T
-    variance = diagonal(cov)
-    factor = jnp.linalg.cholesky(cov + jnp.diag(jnp.where(variance > 0, _LEAST_VARIANCE * variance, 1.0)))
-    return cho_solve((factor, True), root @ excess).T
+    excess = jnp.where(abs(excess) <= _LEAST_EXCESS * terms, 0.0, excess).T
+    # Each row of the slope moves only as that row's Jacobians do. That is exact for a function of one direction,
+    # and dividing by `root` would make the slope unbounded in an entry with hardly any spread.
+    changes = jacobians[1:] - jacobians[0]
+    changes = _scaled(changes, abs(changes).max((0, 2), keepdims=True))
+    direction = ((changes * (excess @ root.T)).sum(-1, keepdims=True) * changes).sum(0)
+    direction = _scaled(direction, abs(direction @ root).max(1, keepdims=True))
+    effect = direction @ root
+    square = (effect**2).sum(1, keepdims=True)
+    return direction * (effect * excess).sum(1, keepdims=True) / jnp.where(square > 0, square, 1.0)
 
 
-def _is_polynomial(drift: Staged) -> bool:
+def _scaled(array: Array, size: Array) -> Array:
+    """For a result that does not depend on the scale, which could underflow."""
+    return array / lax.stop_gradient(jnp.where(size > 0, size, 1.0))
+
+
+def may_saturate(drift: Staged) -> bool:
+    """False for a polynomial in the state, its exponentials and its sines, where Jacobians beat secants."""
     program = drift.signature.program
     degree = degrees(program, dict.fromkeys(drift.slots(STATE), AFFINE))
-    return all(
+    return not all(
         op.primitive.name in LINEAR | BILINEAR | {"square"}
         or (op.primitive.name == "integer_pow" and op.params["y"] >= 0)
+        or (op.primitive.name in _ENTIRE and degree[op.inputs[0]] <= AFFINE)
         or (op.primitive.name == "div" and not degree[op.inputs[1]])
         for op in program.ops
         if any(degree[slot] for slot in op.inputs)

@@ -21,7 +21,7 @@ from dynx.ode.powers import flat_at_zero, is_rough
 from dynx.ode.runge_kutta import CLASSICAL, integrate
 from dynx.staging.degree import AFFINE
 from dynx.system.series import Inputs
-from dynx.system.transitions.expectations import drift_and_slope, noise_covariance
+from dynx.system.transitions.expectations import drift_and_slope, may_saturate, noise_covariance
 from dynx.system.transitions.field import STATE, TIME, Field
 from dynx.system.transitions.flow import Flow, FlowEvolution, StepLimits
 
@@ -93,7 +93,8 @@ class MomentFlow(Flow):
     def _integrate(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> tuple[Array, Array]:
         """The mean's change, Φ and Q, stacked, and the part of the gap that was crossed."""
         size = len(belief.mean)
-        rates = jax.tree_util.Partial(_rates, self.field, rule, _Start(belief.mean, belief.cov), inputs)
+        problem = self.field, rule, _Start(belief.mean, belief.cov), inputs
+        rates = jax.tree_util.Partial(_rates, *problem)
         moves, spread, share = lax.stop_gradient(self._units(*lax.stop_gradient((belief, inputs))))
         wide = jnp.where(spread > 0, spread, _LEAST_SPREAD * moves)
         units = jnp.vstack([moves, jnp.outer(wide, 1 / wide), jnp.outer(wide, wide)])
@@ -122,10 +123,14 @@ class MomentFlow(Flow):
         is_affine = self.field.drift.degree(STATE) <= AFFINE
         if is_affine or not self.field.is_autonomous or self.max_step is not None or self.substeps:
             return in_steps()
+        needs_test = not isinstance(rule, Taylor) and may_saturate(self.field.drift)
+        quick = jax.tree_util.Partial(_rates_without_secants, *problem) if needs_test else rates
         # The trial has no gradient, since one that overflows would make it NaN. Its work is merged with the step's.
-        trial, error = CLASSICAL.error(lax.stop_gradient(rates), start, zero, one, unroll=True)
+        trial, error = CLASSICAL.error(lax.stop_gradient(quick), start, zero, one, unroll=True)
+        if needs_test:
+            error = abs(error) + abs(lax.stop_gradient(rates)(one, trial) - lax.stop_gradient(quick)(one, trial))
         is_easy = moving & (norm(error, trial, share) <= 1)
-        return lax.cond(is_easy, lambda: (CLASSICAL.step(rates, start, zero, one, unroll=True), one), in_steps)
+        return lax.cond(is_easy, lambda: (CLASSICAL.step(quick, start, zero, one, unroll=True), one), in_steps)
 
 
 def _unpack(solution: Array, mean: Array) -> tuple[Array, Array, Array]:
@@ -133,18 +138,23 @@ def _unpack(solution: Array, mean: Array) -> tuple[Array, Array, Array]:
     return mean + solution[0], solution[1 : len(mean) + 1], solution[len(mean) + 1 :]
 
 
-@jax.jit
-def _rates(field: Field, rule: Rule, start: _Start, inputs: Inputs, s: Array, solution: Array) -> Array:
+@functools.partial(jax.jit, static_argnames="with_secants")
+def _rates(
+    field: Field, rule: Rule, start: _Start, inputs: Inputs, s: Array, solution: Array, *, with_secants: bool = True
+) -> Array:
     """The moment equations' right-hand side, `s` of the way through the gap from `start`."""
     mean, slope, added = _unpack(solution, start.mean)
     t = inputs.t + s * inputs.dt
     cov = slope @ start.cov @ slope.T + added
-    drift, jacobian = drift_and_slope(field, rule, mean, cov, inputs.u, t)
+    drift, jacobian = drift_and_slope(field, rule, mean, cov, inputs.u, t, with_secants=with_secants)
     # Q' is this plus its transpose. With no noise Q stays zero, and no error shows that a step is unstable for it.
     growth = jnp.zeros_like(added)
     if field.noise:
         growth = jacobian @ added + noise_covariance(field, rule, mean, cov, inputs.u, t) / 2
     return jnp.vstack([drift, jacobian @ slope, growth + growth.T]) * inputs.dt
+
+
+_rates_without_secants = functools.partial(_rates, with_secants=False)
 
 
 class MomentEvolution(FlowEvolution):

@@ -204,8 +204,7 @@ class SolverFlow(Flow):
 
     def _march(self, belief: Gaussian, inputs: Inputs) -> tuple[Equation, LoopState[LinearStep]]:
         """Solve over the gap from the belief's mean, with the linearized flow carried along."""
-        forces = self.forces(belief, inputs)
-        equation, x = self.problem(belief.mean, forces, inputs)
+        equation, x = self.problem(belief.mean, self.forces(belief, inputs), inputs)
         size = len(belief.mean)
         identity = LinearStep(growth=jnp.zeros((size, size)), shift=jnp.zeros((size, 0)), cov=jnp.zeros((size, size)))
         loop = self.solver.start(
@@ -216,7 +215,8 @@ class SolverFlow(Flow):
             first=1.0 if self.field.is_autonomous else _FIRST_TIMED_STEP,
             noise=self._noise_reach(belief.mean, inputs)[: len(x)],
         )
-        follower = _Sensitivity(self, equation, forces, belief, inputs)
+        # A link's mean slope is that of its far tail. The slope at E g is nearer to the density of most data.
+        follower = _Sensitivity(self, equation, self.replace(link_shifts=None).forces(belief, inputs), belief, inputs)
         until = jnp.where(inputs.t_next > inputs.t, 1.0, 0.0)
         longest = 1.0 if self.field.is_autonomous else _LONGEST_TIMED_STEP
         return equation, self.solver.march(equation, follower, loop, until, longest)

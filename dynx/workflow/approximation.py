@@ -21,7 +21,7 @@ from dynx.workflow.error_spread import Spread
 from dynx.workflow.importance import RELIABLE_K, Weights, moment_matched
 from dynx.workflow.population import Draw, Population
 from dynx.workflow.posterior_draws import Trace, series_results
-from dynx.workflow.reference import Estimates, Reference, has_reference, is_approximate
+from dynx.workflow.reference import Estimates, Reference, is_approximate
 
 # Fewer distinct draws than this are a few chosen points, and no posterior.
 FEWEST_DRAWS = 10
@@ -86,13 +86,11 @@ class Check(NamedTuple):
 
 
 def sites_to_check(trace: Trace, *, particles_are_exact: bool) -> dict[str, Result]:
-    """The sites whose method is approximate, and that particles can serve."""
+    """The sites whose method is approximate."""
     return {
         name: result
         for name, result in series_results(trace).items()
-        if is_approximate(result)
-        and has_reference(result)
-        and not (particles_are_exact and isinstance(result.problem.config, PFConfig))
+        if is_approximate(result) and not (particles_are_exact and isinstance(result.problem.config, PFConfig))
     }
 
 
@@ -268,8 +266,11 @@ class Checker:
         return " and ".join(f"{result.method} at {name!r}" for name, result in self._sites.items())
 
     def _cure(self) -> str:
-        is_small = all(result.problem.family.abstract.size <= 2 for result in self._sites.values())
+        systems = [result.problem.family.abstract for result in self._sites.values()]
+        is_small = all(system.size <= 2 for system in systems)
         methods = f"{'Filter(GridConfig()), ' * is_small}LatentPath(), or Filter(PFConfig(guided=True)) with PMMH"
+        if any(system.regimes for system in systems):
+            methods = "Filter(PFConfig()) with PMMH, and make the regime a state that the step draws"
         return f"Use {methods}. correct=False skips this check."
 
     def _refusal(self, spread: Spread, weights: Weights | None = None) -> ValueError:

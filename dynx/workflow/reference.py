@@ -13,6 +13,7 @@ from dynx.aliases import AnyArray
 from dynx.engine.batching import map_problems
 from dynx.engine.problem import Run
 from dynx.engine.query_call import query
+from dynx.filters import regime_particles
 from dynx.filters.backward_sampling import sample_backward
 from dynx.filters.cloud import Cloud
 from dynx.filters.discrete.hmm import HMMConfig
@@ -20,7 +21,7 @@ from dynx.filters.grid.config import GridConfig
 from dynx.filters.linear.config import KFConfig
 from dynx.filters.particle import PFConfig
 from dynx.filters.paths.known import KnownPath
-from dynx.filters.posterior import Paths
+from dynx.filters.posterior import Posterior
 from dynx.filters.protocol import FilterConfig
 from dynx.gaussian.algebra import Gaussian
 from dynx.gaussian.factors import psd_factor
@@ -43,14 +44,9 @@ def is_approximate(result: Result) -> bool:
     return not is_exact and not result.problem.family.abstract.is_deterministic
 
 
-def has_reference(result: Result) -> bool:
-    """Whether particles can serve the site."""
-    return not result.problem.family.abstract.regimes
-
-
 def _for_particles(series: Series, system: System, config: FilterConfig | None) -> Series:
     """The series, going on from the moments of any law that `config` ended an earlier result with."""
-    if config is None or isinstance(series.previous, Cloud | None):
+    if config is None or system.regimes or isinstance(series.previous, Cloud | None):
         return series
     mean, cov = config.marginal(system, config.start(system, series)).moments()
     return series.replace(previous=Gaussian(mean, cov, psd_factor(cov)))
@@ -84,10 +80,15 @@ class Reference(PFConfig):
     def start(self, system: System, series: Series) -> Cloud:
         return super().start(system, _for_particles(series, system, self.replaced))
 
+    def prepare(self, system: System) -> FilterConfig:
+        return self if system.regimes else super().prepare(system)
+
     def _blind(self) -> PFConfig:
         return PFConfig(_MORE_IF_BLIND * self.n_particles)
 
-    def smooth(self, system: System, series: Series) -> Paths:
+    def smooth(self, system: System, series: Series) -> Posterior:  # type: ignore[override]
+        if system.regimes and self.replaced:
+            return self.replaced.smooth(system, series)
         series = _for_particles(series, system, self.replaced)
         if model := self.guided_model(system, series):
             return model.sweep(self.n_particles, self.ess_threshold, self.seed).paths(series, self.seed)
@@ -97,10 +98,13 @@ class Reference(PFConfig):
     def of_series(self, run: Run, key: Array) -> Estimates:
         """The estimates for one series."""
         run = run._replace(series=_for_particles(run.series, run.system, run.config))
-        model = self.guided_model(run.system, run.series)
+        model = None if run.system.regimes else self.guided_model(run.system, run.series)
 
         def replicate(key: Array) -> Array:
             series = run.series.replace(key=key)
+            if run.system.regimes:
+                count = self.n_particles if run.system.is_linear else self._blind().n_particles
+                return regime_particles.log_likelihood(run.system, series, count)
             if model is None:
                 return self._blind().log_likelihood(run.system, series)
             return model._replace(series=series).sweep(self.n_particles, self.ess_threshold, self.seed).log_likelihood

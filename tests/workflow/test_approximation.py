@@ -144,3 +144,26 @@ def test_moment_matching_leaves_a_constant_parameter_alone():
     moved = moment_matched(points, np.arange(4000), 0.5 * points[:, 0] - 0.005 * points[:, 1])
     close(moved.mean(0) / [1, 100, 1], [0.5, -0.5, 0], 0.1)
     assert abs(moved[:, 2]).max() < 1e-12
+
+
+@pytest.mark.parametrize("read", [lambda x: x, lambda x: x + 0 * x**2], ids=["linear", "drawn"])
+def test_regimes_are_checked_against_the_sum_over_their_paths(read):
+    y, matrix, slopes = np.array([2.0, -1.5, 0.3, 2.5, 2.0]), np.array([[0.8, 0.2], [0.4, 0.6]]), np.array([0.9, -0.9])
+
+    def build(q):
+        return dsx.DynamicalModel(
+            dist.Normal(0.0, 2.0),
+            lambda x, u, t, t_next, regime: dist.Normal(jnp.asarray(slopes)[regime] * x, q),
+            lambda x, u, t: dist.Normal(read(x), 1.0),
+            regimes=dsx.MarkovRegimes(matrix, initial_probs=[0.5, 0.5]),
+        )
+
+    def density(path):
+        loading = np.linalg.inv(np.eye(5) - np.diag(slopes[path[1:]], -1)) * [2, *[0.5] * 4]
+        chance = matrix[path[:-1], path[1:]].prod() / 2
+        return chance * stats.multivariate_normal.pdf(y, cov=loading @ loading.T + np.eye(5))
+
+    error = run(build(0.5), y).log_likelihood - np.log(sum(density(np.array(path)) for path in np.ndindex(*[2] * 5)))
+    found = dsx.to_arviz({"q": np.linspace(0.499, 0.501, 32)}, with_prior(build, y))["approximation"]
+    assert found["verdict"] == "passed"
+    assert abs(found["error"].mean() - error) < 3 * found["error"].std() / 32**0.5 < 0.1

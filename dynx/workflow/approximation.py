@@ -110,6 +110,14 @@ class _Sample(NamedTuple):
         return Spread.of(np.asarray(self.excess.log_likelihoods))
 
     @property
+    def shortfall(self) -> Spread:
+        """The spread of how far the method is too low. Particles that have lost the state cannot feign that.
+
+        An unbiased estimate is more than k times too high with a chance below 1 / k.
+        """
+        return Spread.of(np.maximum(self.excess.log_likelihoods, 0.0))
+
+    @property
     def log_weights(self) -> np.ndarray:
         return np.asarray(self.excess.pooled) + self.log_ratios
 
@@ -155,6 +163,8 @@ class Checker:
             spread = sample.spread
             if spread.is_harmless or (spread.seems_harmless and not spread.is_real):
                 return sample.check("passed", reference, spread)
+            if sample.shortfall.is_real and sample.shortfall.std > _HOPELESS:
+                raise self._refusal(sample.shortfall)
             if spread.is_noisy or not spread.is_real:
                 noisy.append((reference, sample))
             elif spread.std > _HOPELESS:
@@ -182,15 +192,16 @@ class Checker:
         tried = sorted(tried, key=lambda pair: -np.median(np.nan_to_num(pair[1].excess.pooled, nan=-np.inf)))
         reference, sample = tried[0]
         spread = sample.spread
-        if len(tried) > 1:
-            shared = Spread.of(np.column_stack([own.excess.pooled[:_FIRST_DRAWS] for _, own in tried[:2]]))
-            if shared.is_real and shared.std > _HOPELESS:
-                raise self._refusal(shared)
-            if shared.is_real:
-                if _is_reliable(check := self._corrected(reference, sample)):
-                    return check
-                if shared.std > _GRAVE:
-                    raise self._refusal(shared, check.weights)
+        sure = sample.shortfall
+        if len(tried) > 1 and not sure.is_real:
+            sure = Spread.of(np.column_stack([own.excess.pooled[:_FIRST_DRAWS] for _, own in tried[:2]]))
+        if sure.is_real:
+            if sure.std > _HOPELESS:
+                raise self._refusal(sure)
+            if _is_reliable(check := self._corrected(reference, sample)):
+                return check
+            if sure.std > _GRAVE:
+                raise self._refusal(sure, check.weights)
         found = f"estimate it only to ±{spread.noise:.2g}" if np.isfinite(spread.noise) else "give no estimate of it"
         warnings.warn(
             f"The likelihood of {self._subject()} is approximate and could not be checked: particles {found}. "

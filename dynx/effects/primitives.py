@@ -12,8 +12,10 @@ from jax import Array
 
 from dynx.aliases import DoseTable, Table, Times
 from dynx.effects.assembly import assemble
+from dynx.effects.loop_checks import raise_if_lost
 from dynx.effects.paths import with_path
 from dynx.effects.plates import PATH_NOISE, Plates, active_handlers, in_numpyro_model, is_seeded, records_sites
+from dynx.effects.policies import Policy, closed_loop
 from dynx.effects.series_law import Drawing, SeriesDistribution, checked_likelihood
 from dynx.effects.stack import Group, Site, apply_handlers
 from dynx.engine.diagnosis import raise_if_undrawn
@@ -272,8 +274,9 @@ def simulate(
     event_times: Times | None = None,
     event_values: Table | None = None,
     doses: DoseTable | None = None,
+    policy: Policy | None = None,
 ) -> Simulation:
-    """Draw states and observations from the model alone.
+    """Draw states and observations from the model alone, or in a closed loop with a policy.
 
     A continuous model is integrated accurately, or by the `Discretizer` if one is active.
 
@@ -288,15 +291,22 @@ def simulate(
         event_times: `(E,)`, when the state jumps. An observation at such a time sees the state before it.
         event_values: `(E, e)`, `(E,)`, a table, or a list of those: the `e` of the model's `jump(x, e, t)`.
         doses: A table with NONMEM's `TIME` and `AMT`, and any of `ID`, `CMT`, `RATE`, `II`, `ADDL` and `SS`.
+        policy: `(estimate, t) -> control`, in the place of `ctrl_values`. At each time the loop observes, filters, and
+            shows the policy an `Estimate`; its control holds until the next. The filter is the active handler's, or
+            else the default. A policy with memory is an object with `init(key, dt) -> memory` and
+            `step(memory, estimate, t) -> (memory, control)`, such as `MPPI`.
 
     Returns:
-        A `Simulation`, with `states` `(n_simulations, T, d)` and `observations` `(n_simulations, T, m)`. A panel's
-        axes come first.
+        A `Simulation`, with `states` `(n_simulations, T, d)`, `observations` `(n_simulations, T, m)` and, under a
+        policy, `controls` `(n_simulations, T, c)`. A panel's axes come first.
 
     Examples:
         >>> dynamics = dsx.LTI_discrete(1, 1, 1, 1)
         >>> dsx.simulate(dynamics, rng_key=jax.random.key(0), predict_times=[0, 1], n_simulations=3)
         Simulation(states=(3, 2, 1), observations=(3, 2, 1))
+        >>> steered = dsx.LTI_discrete(A=1, B=1, Q=1, H=1, R=1)
+        >>> dsx.simulate(steered, rng_key=jax.random.key(0), predict_times=[0, 1], policy=lambda x, t: -x.mean)
+        Simulation(states=(1, 2, 1), observations=(1, 2, 1), controls=(1, 2, 1))
     """
     site = apply_handlers(
         Site(
@@ -312,8 +322,9 @@ def simulate(
     )
     if predict_times is None:
         raise ValueError("predict_times is missing. Pass the times at which to draw.")
-    description = assemble(replace(site, inference=None)).description
+    description = assemble(replace(site, inference=None)).description if policy is None else closed_loop(site, policy)
     (simulation,) = draw_simulations(description, rng_key, n_simulations, times=("predicted",), posterior=False)
     if not in_numpyro_model():
         raise_if_undrawn(description.forecast or description.problem, simulation.states)
+        raise_if_lost(description.problem, simulation)
     return simulation

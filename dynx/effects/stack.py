@@ -49,7 +49,10 @@ class Inference:
 
 @dataclass(frozen=True)
 class Site:
-    """One call of `sample` or `condition`, and what the handlers have asked of it."""
+    """One call of `sample` or `condition`, and what the handlers have asked of it.
+
+    `open_controls` is the number of controls that a policy will choose, in the place of `ctrl_values`.
+    """
 
     dynamics: DynamicalModel | BatchedModel
     obs_times: Times | None = None
@@ -67,6 +70,7 @@ class Site:
     scheme: Scheme | None = None
     inference: Inference | None = None
     n_simulations: int | None = None
+    open_controls: int = 0
 
 
 @dataclass(frozen=True)

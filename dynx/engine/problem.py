@@ -18,6 +18,7 @@ from dynx.filters.protocol import FilterConfig
 from dynx.runtime.node import Node
 from dynx.staging.staged import Staged
 from dynx.system.controls import ControlLayout
+from dynx.system.policy import StagedPolicy
 from dynx.system.series import Series
 from dynx.system.system import System
 from dynx.system.transitions.repeated import Repeated
@@ -73,6 +74,7 @@ class Run(NamedTuple):
     valid: Array
     reports: Array | None = None
     marginals: Mixture | None = None
+    policy: StagedPolicy | None = None
 
     @property
     def config(self) -> FilterConfig:
@@ -92,6 +94,7 @@ class Problem(Node):
         has_values: False if the series is to be drawn, so that every sensor will have a value in every row.
         controls: What a row of the controls holds, before any infusions.
         reporters: For each accumulator, the sensor whose values reset it; `None` if every observation does.
+        policy: In a closed loop, what chooses the controls of each draw.
     """
 
     family: Staged
@@ -103,6 +106,7 @@ class Problem(Node):
     has_values: bool
     controls: ControlLayout
     reporters: tuple[int | None, ...]
+    policy: StagedPolicy | None = None
 
     @property
     def mapped_shape(self) -> tuple[int, ...]:
@@ -164,4 +168,6 @@ class Problem(Node):
             own = self._driven(config, data.path).open()
             config = config.replace(noise=data.path.noise, data=(own.system, own.series))
             valid &= own.valid
-        return Run(config, system, series, timeline, valid=valid, reports=reports, marginals=data.marginals)
+        return Run(
+            config, system, series, timeline, valid=valid, reports=reports, marginals=data.marginals, policy=self.policy
+        )

@@ -12,12 +12,13 @@ from jax import Array, lax
 from dynx.aliases import Control, Tree
 from dynx.checks import MOST_STORED_NUMBERS
 from dynx.engine import signal_laws
+from dynx.engine.closed_loop import LoopKeys, close_loop, state_estimate
 from dynx.engine.problem import Run
 from dynx.engine.signal_laws import SignalMoments
 from dynx.filters.gaussian.quadrature import observation_moments
 from dynx.filters.posterior import Joint, Mixture, Posterior
 from dynx.runtime.loops import map_rows, take
-from dynx.system.series import Inputs
+from dynx.system.series import Inputs, Series
 from dynx.system.simulation import simulate_observations, simulate_path, without_forecast
 from dynx.system.system import Signal
 
@@ -48,6 +49,7 @@ class Draws(TypedDict):
     forces: dict[str, Array]
     components: dict[str, Array]
     regimes: Array | None
+    controls: Array | None
 
 
 class Ending(NamedTuple):
@@ -138,17 +140,10 @@ def step_log_likelihood(run: Run) -> Array:
 
 def states(run: Run, view: View) -> Moments:
     """The mean and covariance of the user's state, and the chances of its categories or regimes."""
-    system = run.system
-    size = run.system.state_dim
 
     def summarize(mixture: Mixture, _: Inputs) -> Moments:
-        mean, cov = mixture.moments()
-        probs = None
-        if system.categories:
-            probs = mixture.weights @ (mixture.means == jnp.arange(system.categories))
-        elif system.regimes:
-            probs = mixture.weights.reshape(len(system.regimes.matrix), -1).sum(1)
-        return Moments(mean[:size], cov[:size, :size], probs)
+        estimate = state_estimate(run.system, mixture)
+        return Moments(estimate.mean, estimate.cov, estimate.probs)
 
     return _each_time(run, view, summarize)
 
@@ -207,34 +202,42 @@ def draws(run: Run, key: Array, count: int, posterior: bool, *times: str) -> lis
 
 def _draws(run: Run, law: Posterior | None, key: Array, count: int, times: tuple[str, ...]) -> list[Draws]:
     system = run.system
-    series = run.series
 
     def one(key: Array) -> list[Draws]:
         posterior_key, path_key, *noise_keys = jax.random.split(key, 2 + len(times))
+        series = run.series
         regimes: Array | None
         given = None if law is None else law.draw(posterior_key)
-        if given is None or "predicted" in times:
+        if run.policy is not None:
+            # A closed loop draws no posterior, so that key is free for the policy.
+            keys = LoopKeys(path=path_key, sensors=noise_keys[0], policy=jax.random.wrap_key_data(posterior_key))
+            (states, regimes), series = close_loop(run.config, system, series, run.policy, keys)
+        elif given is None or "predicted" in times:
             states, regimes = simulate_path(system, series, path_key, given)
         else:
             states, regimes = given
         if regimes is None:
             regimes = jnp.zeros(series.length, int)
-        return [at_rows(states, regimes, _rows(run, name), key) for name, key in zip(times, noise_keys, strict=True)]
+        return [
+            at_rows(series, states, regimes, _rows(run, name), key) for name, key in zip(times, noise_keys, strict=True)
+        ]
 
-    def at_rows(states: Array, regimes: Array, rows: Array, key: Array) -> Draws:
+    def at_rows(series: Series, states: Array, regimes: Array, rows: Array, key: Array) -> Draws:
         def values(signal: Signal) -> Array:
             return jax.vmap(lambda row: signal.value(states[row], series.at(row).here))(rows)
 
+        controls = None if run.policy is None else take(series.rows.here.u, (rows, slice(run.policy.size)))
         drawn = Draws(
             states=_users_part(run, states[rows]),
             observations=simulate_observations(system, series, key, (states, regimes), rows),
             forces={name: values(signal) for name, signal in (system.forces or {}).items()},
             components={name: values(signal) for name, signal in (system.components or {}).items()},
             regimes=regimes[rows].astype(jnp.int32) if system.regimes else None,
+            controls=controls,
         )
         return _blank_padding(run, rows, drawn)
 
-    return map_rows(one, jax.random.split(jax.random.fold_in(key, series.key[0]), count))
+    return map_rows(one, jax.random.split(jax.random.fold_in(key, run.series.key[0]), count))
 
 
 def most_probable_path(run: Run) -> Array:

@@ -216,6 +216,8 @@ class Simulation(Timed):
         forces: Each latent force, `(n, T)`, by name.
         components: Each component, `(n, T)`, by name.
         regimes: `(n, T)` for a switching model, else `None`.
+        controls: `(n, T, c)` under a policy, each holding from its time until the next; else `None`. In tables they
+            are `u0`, `u1` and so on.
 
     Examples:
         >>> dynamics = dsx.LTI_discrete(1, 1, 1, 1)
@@ -229,6 +231,7 @@ class Simulation(Timed):
     forces: dict[str, Array]
     components: dict[str, Array]
     regimes: Array | None
+    controls: Array | None = None
 
     def columns(self) -> dict[str, AnyArray]:
         values = np.moveaxis(np.concatenate([self.states, self.observations], axis=-1), -1, 0)
@@ -237,7 +240,10 @@ class Simulation(Timed):
         # A sensor is often named for the state or the component that it reads, and a component for a state.
         states = [f"{name}_state" if name in signals else name for name in self.names[:size]]
         sensors = [f"{name}_observed" if name in (*states, *signals) else name for name in self.names[size:]]
-        return dict(zip(states + sensors, values, strict=True)) | signals
+        columns = dict(zip(states + sensors, values, strict=True)) | signals
+        for i, control in enumerate(() if self.controls is None else np.moveaxis(np.asarray(self.controls), -1, 0)):
+            columns[f"u{i}_control" if f"u{i}" in columns else f"u{i}"] = control
+        return columns
 
     def series_coordinates(self, shape: tuple[int, ...]) -> dict[str, Sequence[Hashable]]:
         return super().series_coordinates(shape[:-1]) | {"simulation": range(shape[-1])}
@@ -249,11 +255,12 @@ class Simulation(Timed):
         return Timed.to_frame(self._by_draw())
 
     def to_xarray(self) -> xr.Dataset:
-        """An xarray `Dataset` with a variable for each state, sensor, force and component."""
+        """An xarray `Dataset` with a variable for each state, sensor, force, component and control."""
         import xarray as xr
 
         dims, coords = self._by_draw().time_coordinates(self.states.shape[:-2])
         return xr.Dataset({name: (dims, np.asarray(values)) for name, values in self.columns().items()}, coords)
 
     def __repr__(self) -> str:
-        return f"Simulation(states={self.states.shape}, observations={self.observations.shape})"
+        controls = "" if self.controls is None else f", controls={self.controls.shape}"
+        return f"Simulation(states={self.states.shape}, observations={self.observations.shape}{controls})"

@@ -2,6 +2,9 @@
 
 It follows Williams and others (2017), "Information theoretic MPC for model-based reinforcement learning". The cost
 of control is left to the user's `cost`, so the weights have no term of their own for it.
+
+One size of noise and one temperature must be tuned to each problem, and one round cannot hold a long plan for an
+unstable system. So the samples differ in size and shape, the temperature follows the costs, and there are several rounds.
 """
 
 import math
@@ -36,15 +39,19 @@ from dynx.system.series import Step
 from dynx.system.simulated import keeps_integers
 from dynx.system.system import System
 
-# A perturbation keeps its sign for about this share of the horizon. White noise would average out in the dynamics.
-_SMOOTHNESS = 0.3
-# With no `noise_std`, the perturbations' sizes are spread evenly in their logs, over this ratio to either side of a
-# centre. The large ones find new ways, and the small ones refine the plan.
-_SPREAD = 30.0
-# The centre moves by this share of the way to the sizes that did well, so that the control's units do not matter.
-_ADAPTATION = 0.3
-# With no `temperature`, it is how far this share of the plans lie above the best, so the cost's units do not matter.
+# A control's size if nothing else tells it.
+_USUAL_SCALE = 10.0
+# The perturbations' sizes, against that scale. The large ones find new ways, and the small ones refine the plan.
+_SIZES = (0.0015, 2.0)
+# In horizons, the longest that a perturbation keeps its sign, and the longest that it takes to fade. Those that fade
+# within a step or two correct the next controls alone.
+_LONGEST_SWING = 0.3
+_LONGEST_FADE = 16.0
+# One sample in this many starts from a shrunken plan. That brings back a control which the model itself clips.
+_SHRUNKEN = 4
+# The default temperature is how far this share of the plans lie above the best, so the cost's units do not matter.
 _ELITE = 0.03
+_LEAST_TEMPERATURE = 1e-150
 
 
 class Plan(Precise):
@@ -52,12 +59,10 @@ class Plan(Precise):
 
     Attributes:
         controls: For each step of the horizon, `(horizon, c)`.
-        scale: The size of the perturbations, or the centre of their sizes, `(c,)`.
         problem: The model, with rows for one horizon from time zero.
     """
 
     controls: AnyArray
-    scale: AnyArray
     key: Array
     problem: Problem
 
@@ -69,6 +74,7 @@ class _Goal(NamedTuple):
     terminal_cost: Staged
     low: AnyArray
     high: AnyArray
+    scale: AnyArray | None
     temperature: AnyArray | None
 
 
@@ -85,10 +91,11 @@ class MPPI:
             used. A continuous one is stepped by the active `Discretizer` or `ODEFilter`, if there is one.
         cost: `(x, u, t) -> scalar`, summed over the horizon. A plan that costs NaN or infinity gets no weight.
         horizon: The number of steps to look ahead. A step is the median gap between the loop's times.
-        n_samples: The number of plans that are tried at each time.
+        n_samples: The number of plans that are tried at each time, rounded up to an even number in each round.
+        n_rounds: How many times the plan is improved at each time. The rounds share the samples.
         bounds: `(low, high)` for the control, each a number or `(c,)`.
-        noise_std: The size of the perturbations, a number or `(c,)`. By default many sizes are tried at once, about
-            a centre that follows those that do well.
+        scale: The control's typical size, a number or `(c,)`. Perturbations run from a thousandth of it to twice it.
+            By default it is half the width of `bounds`; with none, 10 or the plan's own size if that is larger.
         temperature: In the units of the total cost. By default it gives most of the weight to the best few percent.
         terminal_cost: `(x, t) -> scalar` at the horizon's end. By default it is `cost` under the last control.
 
@@ -104,9 +111,10 @@ class MPPI:
     cost: Callable[[Array, Array, Array], Numbers]
     horizon: int
     _: KW_ONLY
-    n_samples: int = 256
+    n_samples: int = 512
+    n_rounds: int = 8
     bounds: tuple[Numbers, Numbers] | None = None
-    noise_std: Numbers | None = None
+    scale: Numbers | None = None
     temperature: Real | None = None
     terminal_cost: Callable[[Array, Array], Numbers] | None = None
     __repr__ = describe
@@ -118,25 +126,28 @@ class MPPI:
         if self.terminal_cost is not None:
             check_call("terminal_cost", self.terminal_cost, "x, t")
         check_count("horizon", self.horizon)
-        check_count("n_samples", self.n_samples, least=2)
+        check_count("n_samples", self.n_samples)
+        check_count("n_rounds", self.n_rounds)
+        if self.n_samples < _SHRUNKEN * self.n_rounds:
+            raise ValueError(f"A round needs {_SHRUNKEN} samples or more. Raise n_samples, or lower n_rounds.")
         check_storage(f"n_samples={self.n_samples:,} over this horizon", int(self.n_samples) * int(self.horizon))
         if self.temperature is not None:
             check_parameter("temperature", self.temperature)
         if self.bounds is not None and not (hasattr(self.bounds, "__len__") and len(self.bounds) == 2):
             raise ValueError(f"bounds must be a pair (low, high), got {self.bounds}.")
-        low, high, std = self._per_control(None)
+        low, high, scale = self._per_control(None)
         if not is_traced(low, high) and not (np.asarray(low) < np.asarray(high)).all():
             raise ValueError(f"bounds must be (low, high) with low below high, got {self.bounds}.")
-        if not is_traced(std) and not ((np.asarray(std) > 0) & np.isfinite(std)).all():
-            raise ValueError(f"noise_std must be positive and finite, got {self.noise_std}.")
+        if not is_traced(scale) and not ((np.asarray(scale) > 0) & np.isfinite(scale)).all():
+            raise ValueError(f"scale must be positive and finite, got {self.scale}.")
 
     def _per_control(self, count: int | None) -> list[AnyArray]:
-        """The lower bound, the upper bound and the noise, each a number or one for each of `count` controls."""
+        """The lower bound, the upper bound and the scale, each a number or one for each of `count` controls."""
         bounds = (-np.inf, np.inf) if self.bounds is None else self.bounds
-        values = [as_array(value) for value in (*bounds, 1.0 if self.noise_std is None else self.noise_std)]
+        values = [as_array(value) for value in (*bounds, 1.0 if self.scale is None else self.scale)]
         shapes = [value.shape for value in values]
         if set(shapes) - {(), (count or max(value.size for value in values),)}:
-            raise ValueError(f"bounds and noise_std take a number, or one for each control; got shapes {shapes}.")
+            raise ValueError(f"bounds and scale take a number, or one for each control; got shapes {shapes}.")
         return values
 
     def init(self, key: Array, dt: Real) -> Plan:
@@ -150,9 +161,7 @@ class MPPI:
             The first memory.
         """
         problem = self._problem(dt)
-        count = problem.controls.dim
-        scale = self._per_control(count)[2] * np.ones(count)
-        return Plan(np.zeros((self.horizon, count)), scale, raw_key(key), problem)
+        return Plan(np.zeros((self.horizon, problem.controls.dim)), raw_key(key), problem)
 
     def step(self, memory: Plan, estimate: Estimate, t: Real) -> tuple[Plan, Array]:
         """Improve the plan, and take its first control.
@@ -170,9 +179,10 @@ class MPPI:
         if any(part is None for part in start) or sum(np.size(part) for part in start) != system.size:
             raise ValueError("MPPI's model must have the states and latent forces of the model that is filtered.")
         goal = self._goal(system.state_dim, memory.controls.shape[1])
-        arrays = (goal, memory.controls, memory.scale, memory.key, start, as_array(t))
-        controls, scale, key, now = query(memory.problem, _replan, arrays, int(self.n_samples), self.noise_std is None)
-        return memory.replace(controls=controls, scale=scale, key=key), now
+        pairs = math.ceil(self.n_samples / (2 * self.n_rounds))
+        arrays = (goal, memory.controls, memory.key, start, as_array(t))
+        controls, key, now = query(memory.problem, _replan, arrays, int(self.n_rounds), pairs)
+        return memory.replace(controls=controls, key=key), now
 
     def _problem(self, gap: Real) -> Problem:
         model = self.dynamics
@@ -212,42 +222,61 @@ class MPPI:
 
         cost = staged("cost", self.cost)
         final = self.terminal_cost
-        low, high, _ = self._per_control(count)
+        low, high, scale = self._per_control(count)
         return _Goal(
             cost=cost,
             terminal_cost=cost if final is None else staged("terminal_cost", lambda x, u, t: final(x, t)),
             low=low,
             high=high,
+            scale=None if self.scale is None else scale,
             temperature=None if self.temperature is None else as_array(self.temperature),
         )
 
 
 def _replan(
-    run: Run, goal: _Goal, plan: Array, scale: Array, key: Array, start: list[Array], t: Array, count: int, adapts: bool
-) -> tuple[Array, Array, Array, Array]:
-    """The plan, the scale and the key for the next time, and the control for this one. Samples lie along the last axis."""
+    run: Run, goal: _Goal, plan: Array, key: Array, start: list[Array], t: Array, rounds: int, pairs: int
+) -> tuple[Array, Array, Array]:
+    """The plan and the key for the next time, and the control for this one. Samples lie along the last axis."""
     key, noise_key, run_key = jax.random.split(key, 3)
     low, high = (jnp.asarray(bound, float)[..., None] for bound in (goal.low, goal.high))
-    log_sizes = np.linspace(-1, 1, count) * math.log(_SPREAD) * adapts
-    # The first sample is the plan as it stands.
-    sizes = jnp.asarray(scale, float)[:, None] * np.exp(log_sizes) * (np.arange(count) > 0)
-    plans = jnp.clip(plan[..., None] + sizes * _smooth_noise(noise_key, (*plan.shape, count)), low, high)
-    costs = _total_costs(run, goal, plans, jnp.hstack(start, dtype=float), jnp.asarray(t, float), run_key)
-    weights = _weights(costs, goal.temperature)
-    plan = plans @ weights
-    scale = scale * jnp.exp(_ADAPTATION * weights @ log_sizes)
-    return jnp.concatenate([plan[1:], plan[-1:]]), scale, key, plan[0]
+    shares = np.where(np.arange(2 * pairs) % _SHRUNKEN == 1, _scattered(2 * pairs, 3), 1.0)
+
+    def improve(plan: Array, key: Array) -> tuple[Array, None]:
+        noise = _scale(goal, plan)[..., None] * _perturbations(key, (*plan.shape, pairs))
+        plans = jnp.clip(shares * plan[..., None] + jnp.concatenate([noise, -noise], axis=-1), low, high)
+        costs = _total_costs(run, goal, plans, jnp.hstack(start, dtype=float), jnp.asarray(t, float), run_key)
+        return plans @ _weights(costs, goal.temperature), None
+
+    plan, _ = lax.scan(improve, jnp.asarray(plan, float), jax.random.split(noise_key, rounds))
+    # An average of controls that lie on a bound may pass it by rounding.
+    return jnp.pad(plan[1:], [(0, 1), (0, 0)]), key, jnp.clip(plan[0], goal.low, goal.high)
 
 
-def _smooth_noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """Standard normals that follow an autoregression along the first axis."""
-    kept = math.exp(-1 / (_SMOOTHNESS * shape[0]))
+def _scale(goal: _Goal, plan: Array) -> Array:
+    if goal.scale is not None:
+        return jnp.asarray(goal.scale, float)
+    width = jnp.asarray(goal.high - goal.low, float)
+    return jnp.where(width < np.inf, width / 2, jnp.sqrt(jnp.maximum((plan**2).mean(0), _USUAL_SCALE**2)))
+
+
+def _scattered(count: int, prime: int) -> np.ndarray:
+    """Weyl's sequence, which fills (0, 1) evenly and does not go with that of another prime."""
+    return np.arange(count) * math.sqrt(prime) % 1
+
+
+def _perturbations(key: Array, shape: tuple[int, ...]) -> Array:
+    """Autoregressions along the horizon, each with its own size, smoothness and fading. The first is zero."""
+    horizon, _, count = shape
+    sizes = np.append(0.0, np.geomspace(*_SIZES[::-1], count - 1)[::-1])
+    # Each time constant lies between about one step and its longest, evenly in the log.
+    kept = np.exp(-2 / (2 * _LONGEST_SWING * horizon) ** _scattered(count, 2))
+    fading = np.exp(-np.arange(horizon)[:, None, None] / (_LONGEST_FADE * horizon) ** _scattered(count, 7))
     white = standard_normal(key, shape).astype(float)
 
     def step(last: Array, fresh: Array) -> tuple[Array, Array]:
-        return kept * last + math.sqrt(1 - kept**2) * fresh, last
+        return kept * last + np.sqrt(1 - kept**2) * fresh, last
 
-    return lax.scan(step, white[-1], white)[1]
+    return sizes * fading * lax.scan(step, white[-1], white)[1]
 
 
 def _total_costs(run: Run, goal: _Goal, plans: Array, start: Array, t: Array, key: Array) -> Array:
@@ -283,11 +312,12 @@ def _total_costs(run: Run, goal: _Goal, plans: Array, start: Array, t: Array, ke
 
 
 def _weights(costs: Array, temperature: AnyArray | None) -> Array:
-    """They are equal if no plan has a finite cost."""
+    """They are equal if no plan has a finite cost, and NaN if none has a cost at all."""
     is_finite = jnp.isfinite(costs)
     excess = jnp.where(is_finite, costs - costs.min(where=is_finite, initial=np.inf), np.inf)
     if temperature is None:
         elite = -lax.top_k(-excess, 1 + math.ceil(_ELITE * len(costs)))[0]
         temperature = elite.max(where=jnp.isfinite(elite), initial=0.0)
-        temperature = jnp.where(temperature > 0, temperature, np.finfo(float).tiny)
-    return jax.nn.softmax(jnp.where(is_finite, -jnp.where(is_finite, excess, 0.0) / temperature, -np.finfo(float).max))
+        temperature = jnp.maximum(temperature, _LEAST_TEMPERATURE)
+    logits = jnp.where(is_finite, -jnp.where(is_finite, excess, 0.0) / temperature, -np.finfo(float).max)
+    return jnp.where(jnp.isnan(costs).all(), np.nan, jax.nn.softmax(logits))

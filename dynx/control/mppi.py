@@ -4,7 +4,8 @@ It follows Williams and others (2017), "Information theoretic MPC for model-base
 of control is left to the user's `cost`, so the weights have no term of their own for it.
 
 One size of noise and one temperature must be tuned to each problem, and one round cannot hold a long plan for an
-unstable system. So the samples differ in size and shape, the temperature follows the costs, and there are several rounds.
+unstable system. So the samples differ in size and shape, the temperature follows the costs, and there are
+several rounds.
 """
 
 import math
@@ -25,15 +26,18 @@ from dynx.effects.stack import Site, apply_handlers
 from dynx.engine.problem import Problem, Run
 from dynx.engine.query_call import query
 from dynx.gaussian.noise import standard_normal
+from dynx.inference.odefilters import ODEFilter
 from dynx.models.dynamical import DynamicalModel
 from dynx.models.evolutions import describe
 from dynx.models.moments import moments
 from dynx.results.result import raw_key
 from dynx.runtime.lanes import map_lanes
+from dynx.runtime.loops import map_rows
 from dynx.runtime.precision import Precise
 from dynx.staging.equality import comparable
 from dynx.staging.indices import first_overrun
 from dynx.staging.staged import Staged, stage
+from dynx.system.controls import with_changes
 from dynx.system.policy import Estimate
 from dynx.system.series import Step
 from dynx.system.simulated import keeps_integers
@@ -48,10 +52,12 @@ _SIZES = (0.0015, 2.0)
 _LONGEST_SWING = 0.3
 _LONGEST_FADE = 16.0
 # One sample in this many starts from a shrunken plan. That brings back a control which the model itself clips.
-_SHRUNKEN = 4
+_SHRUNKEN = 16
 # The default temperature is how far this share of the plans lie above the best, so the cost's units do not matter.
-_ELITE = 0.03
+_ELITE = 0.015
 _LEAST_TEMPERATURE = 1e-150
+# In a round: the plan as it stands, and a few on each side of it.
+_FEWEST_SAMPLES = 8
 
 
 class Plan(Precise):
@@ -88,7 +94,7 @@ class MPPI:
 
     Args:
         dynamics: The model to plan with, which need not be the one that is simulated. Its start and sensors are not
-            used. A continuous one is stepped by the active `Discretizer` or `ODEFilter`, if there is one.
+            used. A continuous one is stepped by the active `Discretizer` or `ODEFilter`, or else solved accurately.
         cost: `(x, u, t) -> scalar`, summed over the horizon. A plan that costs NaN or infinity gets no weight.
         horizon: The number of steps to look ahead. A step is the median gap between the loop's times.
         n_samples: The number of plans that are tried at each time, rounded up to an even number in each round.
@@ -96,7 +102,7 @@ class MPPI:
         bounds: `(low, high)` for the control, each a number or `(c,)`.
         scale: The control's typical size, a number or `(c,)`. Perturbations run from a thousandth of it to twice it.
             By default it is half the width of `bounds`; with none, 10 or the plan's own size if that is larger.
-        temperature: In the units of the total cost. By default it gives most of the weight to the best few percent.
+        temperature: In the units of the total cost. By default it gives most of the weight to the best few plans.
         terminal_cost: `(x, t) -> scalar` at the horizon's end. By default it is `cost` under the last control.
 
     Examples:
@@ -128,8 +134,8 @@ class MPPI:
         check_count("horizon", self.horizon)
         check_count("n_samples", self.n_samples)
         check_count("n_rounds", self.n_rounds)
-        if self.n_samples < _SHRUNKEN * self.n_rounds:
-            raise ValueError(f"A round needs {_SHRUNKEN} samples or more. Raise n_samples, or lower n_rounds.")
+        if self.n_samples < _FEWEST_SAMPLES * self.n_rounds:
+            raise ValueError(f"A round needs {_FEWEST_SAMPLES} samples or more. Raise n_samples, or lower n_rounds.")
         check_storage(f"n_samples={self.n_samples:,} over this horizon", int(self.n_samples) * int(self.horizon))
         if self.temperature is not None:
             check_parameter("temperature", self.temperature)
@@ -204,6 +210,12 @@ class MPPI:
         is_guess = not (stated or model.control_dim) and problem.controls.dim == 1 < size
         if is_guess and takes_controls(site, size) and not takes_controls(site, size + 1):
             raise ValueError(f"This model takes one control or {size}, so MPPI cannot tell. Give it a control_dim.")
+        equation = model.continuous_evolution
+        if site.scheme is None and equation and system.transition.cuts_gaps:
+            # A plan needs no spread, and the moment equations take many times as long as the solver.
+            quiet = with_changes(equation, diffusion_coefficient=None, diffusion_covariance=None)
+            site = replace(site, dynamics=replace(model, t0=None, state_evolution=quiet))
+            problem = with_zero_controls(ODEFilter().rewrite(site), problem.controls.dim).problem
         # Inside a plate every series plans with the same model.
         first = (0,) * len(problem.batch_shape)
         return problem.replace(per_series=jax.tree.map(lambda leaf: leaf[first], problem.per_series), batch_shape=())
@@ -267,7 +279,7 @@ def _scattered(count: int, prime: int) -> np.ndarray:
 def _perturbations(key: Array, shape: tuple[int, ...]) -> Array:
     """Autoregressions along the horizon, each with its own size, smoothness and fading. The first is zero."""
     horizon, _, count = shape
-    sizes = np.append(0.0, np.geomspace(*_SIZES[::-1], count - 1)[::-1])
+    sizes = np.append(0.0, np.geomspace(*_SIZES, count - 1))
     # Each time constant lies between about one step and its longest, evenly in the log.
     kept = np.exp(-2 / (2 * _LONGEST_SWING * horizon) ** _scattered(count, 2))
     fading = np.exp(-np.arange(horizon)[:, None, None] / (_LONGEST_FADE * horizon) ** _scattered(count, 7))
@@ -296,7 +308,13 @@ def _total_costs(run: Run, goal: _Goal, plans: Array, start: Array, t: Array, ke
                 return transition.draw(jax.random.fold_in(key, step.key[0]), x, move._replace(u=u))
             return moments(transition.law(x, move._replace(u=u))).mean
 
-        states = lax.cond(step.moves, lambda: map_lanes(moved)(states, plans[number - 1]), lambda: states)
+        def all_moved() -> Array:
+            if transition.cuts_gaps:
+                # A solver takes its own branches and steps for each sample.
+                return map_rows(lambda own: moved(*own), (states.T, plans[number - 1].T)).T
+            return map_lanes(moved)(states, plans[number - 1])
+
+        states = lax.cond(step.moves, all_moved, lambda: states)
 
         def with_cost() -> Array:
             return costs + map_lanes(lambda x, u: goal.cost(x[:size], u, t + step.here.t))(states, plans[number])

@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
 from dynx.checks import is_traced
-from dynx.engine.context import no_handlers
+from dynx.effects.assembly import assemble
+from dynx.effects.stack import Inference, Site
 from dynx.engine.problem import Problem
 from dynx.filters.gaussian.configs import Fenrir
 from dynx.filters.particle import PFConfig
 from dynx.filters.paths.known import KnownPath
 from dynx.filters.posterior import Mixture
 from dynx.filters.protocol import FilterConfig
-from dynx.filters.selection import choose_filter
 from dynx.models.factored_normal import FactoredNormal
 from dynx.results.estimates import Simulation
 from dynx.staging.degree import AFFINE, NONLINEAR, degrees
+from dynx.staging.staged import Staged
 from dynx.system.kernel import CONTROL, REGIME, STATE, Kernel
 from dynx.system.series import Step
 from dynx.system.system import System
@@ -47,8 +47,11 @@ class _SeenExactly(FilterConfig[Array]):
         return Mixture(jnp.ones(1), state[None])
 
 
-def loop_filter(config: FilterConfig | None, system: System) -> FilterConfig:
-    """The filter that gives `filtered` for the run's data, in a form that takes them a row at a time."""
+def loop_filter(site: Site, family: Staged) -> tuple[FilterConfig, Staged]:
+    """The filter and the staged model that give `filtered` for the run's data. `family` is the model that is drawn."""
+    inference = site.inference or Inference(None, smooth=False, record=False)
+    config = inference.config
+    system: System = family.abstract
     if isinstance(config, KnownPath):
         raise ValueError(
             "LatentPath samples a path given all its data, and a policy acts on them as they come. Use Filter()."
@@ -58,10 +61,11 @@ def loop_filter(config: FilterConfig | None, system: System) -> FilterConfig:
             'Fenrir solves the whole ODE before it filters, which a policy prevents. Use likelihood="filter".'
         )
     if config is None and system.observation.is_exact and not (system.forces or system.regimes):
-        return _SeenExactly()
-    with no_handlers(), jax.enable_x64(True):
-        config = choose_filter(config, system)
-    return config._blind() if isinstance(config, PFConfig) else config
+        return _SeenExactly(), family
+    problem = assemble(replace(site, inference=inference)).description.problem
+    assert problem.config is not None
+    # A guide looks ahead, at data that a closed loop has not yet made.
+    return problem.config._blind() if isinstance(problem.config, PFConfig) else problem.config, problem.family
 
 
 def check_closable(system: System) -> None:

@@ -1,4 +1,4 @@
-"""From a site and a policy to the description of a closed loop: count the controls, choose the filter, stage the policy."""
+"""From a site and a policy to a closed loop: count the controls, stage the policy, and choose the filter."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -99,8 +99,8 @@ def closed_loop(site: Site, policy: Policy) -> Description:
             ) from error
     problem = description.problem
     check_closable(problem.family.abstract)
-    config = loop_filter(site.inference and site.inference.config, problem.family.abstract)
-    return description.replace(problem=problem.replace(config=config, policy=staged))
+    config, family = loop_filter(replace(site, open_controls=staged.size), problem.family)
+    return description.replace(problem=problem.replace(config=config, policy=staged, filtered_family=family))
 
 
 def _median_gap(times: AnyArray) -> Real:

@@ -10,6 +10,7 @@ from jax import Array
 from dynx.aliases import AnyArray
 from dynx.data.events import Events
 from dynx.data.timeline import ONE_STEP_BOUND, Timeline
+from dynx.engine.closed_loop import Controller
 from dynx.engine.rows import in_rows, reported, stacked_rows, with_jumps
 from dynx.filters.paths.known import KnownPath
 from dynx.filters.paths.sampled import SampledPath
@@ -74,7 +75,7 @@ class Run(NamedTuple):
     valid: Array
     reports: Array | None = None
     marginals: Mixture | None = None
-    policy: StagedPolicy | None = None
+    controller: Controller | None = None
 
     @property
     def config(self) -> FilterConfig:
@@ -95,6 +96,7 @@ class Problem(Node):
         controls: What a row of the controls holds, before any infusions.
         reporters: For each accumulator, the sensor whose values reset it; `None` if every observation does.
         policy: In a closed loop, what chooses the controls of each draw.
+        filtered_family: In a closed loop, `family` as it is staged for the filter.
     """
 
     family: Staged
@@ -107,6 +109,7 @@ class Problem(Node):
     controls: ControlLayout
     reporters: tuple[int | None, ...]
     policy: StagedPolicy | None = None
+    filtered_family: Staged | None = None
 
     @property
     def mapped_shape(self) -> tuple[int, ...]:
@@ -168,6 +171,7 @@ class Problem(Node):
             own = self._driven(config, data.path).open()
             config = config.replace(noise=data.path.noise, data=(own.system, own.series))
             valid &= own.valid
-        return Run(
-            config, system, series, timeline, valid=valid, reports=reports, marginals=data.marginals, policy=self.policy
-        )
+        controller = None
+        if self.policy is not None:
+            controller = Controller(self.policy, self.replace(family=self.filtered_family, policy=None).open().system)
+        return Run(config, system, series, timeline, valid, reports, marginals=data.marginals, controller=controller)

@@ -208,10 +208,10 @@ def _draws(run: Run, law: Posterior | None, key: Array, count: int, times: tuple
         series = run.series
         regimes: Array | None
         given = None if law is None else law.draw(posterior_key)
-        if run.policy is not None:
+        if run.controller is not None:
             # A closed loop draws no posterior, so that key is free for the policy.
             keys = LoopKeys(path=path_key, sensors=noise_keys[0], policy=jax.random.wrap_key_data(posterior_key))
-            (states, regimes), series = close_loop(run.config, system, series, run.policy, keys)
+            (states, regimes), series = close_loop(run.config, system, series, run.controller, keys)
         elif given is None or "predicted" in times:
             states, regimes = simulate_path(system, series, path_key, given)
         else:
@@ -226,7 +226,7 @@ def _draws(run: Run, law: Posterior | None, key: Array, count: int, times: tuple
         def values(signal: Signal) -> Array:
             return jax.vmap(lambda row: signal.value(states[row], series.at(row).here))(rows)
 
-        controls = None if run.policy is None else take(series.rows.here.u, (rows, slice(run.policy.size)))
+        controls = run.controller and take(series.rows.here.u, (rows, slice(run.controller.policy.size)))
         drawn = Draws(
             states=_users_part(run, states[rows]),
             observations=simulate_observations(system, series, key, (states, regimes), rows),

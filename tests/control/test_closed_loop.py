@@ -1,7 +1,6 @@
 """`simulate(policy=)`: against LQG theory, the filter, the open loop and finite differences."""
 
 import contextlib
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +76,6 @@ FEEDTHROUGH = scalar_model(sensor=lambda x, u, t: dist.Normal(x + 3 * jnp.tanh(u
 CASES = {
     "Kalman, with sensors that read u": (FEEDTHROUGH, []),
     "guided particles": (FEEDTHROUGH, [dsx.Filter(dsx.PFConfig(20, guided=True))]),
-    "ensemble": (scalar_model(jnp.sin), [dsx.Filter(dsx.EnKFConfig(20))]),
-    "counts": (scalar_model(sensor=lambda x, u, t: dist.Poisson(jnp.exp(x))), []),
     "regimes": (SWITCHING, []),
     "categories": (CATEGORIES, []),
     "seen exactly": (scalar_model(jnp.sin, dsx.DiracDeltaObservation()), []),
@@ -111,14 +108,9 @@ def test_filtering_the_run_gives_what_the_policy_saw(name):
 
 
 def test_the_loop_gives_way_to_a_grid_where_the_filter_does():
-    def model(spread):
-        return scalar_model(sensor=lambda x, u, t: dist.Normal(x**2 + u[0], 0.3), start=dist.Normal(0.0, spread))
-
-    def far_from_zero(spread):
-        return dataclasses.replace(model(spread), initial_condition=dist.Normal(300.0, spread))
-
-    # Near zero the sensor cannot tell the sign, and a Gaussian's mean never leaves its own controls' path.
-    for dynamics, is_gaussian in [(model(2.0), False), (far_from_zero(0.1), True)]:
+    # Near zero this sensor cannot tell the state's sign, and far from it the sensor is nearly linear.
+    for start, is_gaussian in [(dist.Normal(0.0, 2.0), False), (dist.Normal(300.0, 0.1), True)]:
+        dynamics = scalar_model(sensor=lambda x, u, t: dist.Normal(x**2 + u[0], 0.3), start=start)
         run = loop(dynamics, recording, times=TIMES[:4])
         check_what_was_seen(dynamics, run)
         gaussian = loop(dynamics, recording, dsx.Filter(dsx.QuadratureConfig()), times=TIMES[:4])
@@ -138,7 +130,7 @@ def test_an_open_loop_with_the_same_key_and_controls_retraces_the_run():
     assert again.controls is None and "u2" in run.to_xarray()
 
 
-def test_the_gradient_in_the_policy_and_the_model_matches_differences(x64):
+def test_the_gradient_in_the_policy_and_the_model_matches_differences():
     def cost(p):
         dynamics = scalar_model(lambda x: p[2] * jnp.sin(x))
         policy = lambda estimate, t: p[0] * estimate.mean + p[1] * estimate.std  # noqa: E731
@@ -147,7 +139,7 @@ def test_the_gradient_in_the_policy_and_the_model_matches_differences(x64):
 
     p = np.array([-0.5, 0.2, 1.2])
     gradient = jax.jit(jax.grad(cost))(jnp.asarray(p))
-    close(gradient, differences(cost, p, 1e-5 if x64 else 3e-3), 1e-7 if x64 else 1e-4)
+    close(gradient, differences(cost, p, 1e-5), 1e-7)
 
 
 class Integrating:

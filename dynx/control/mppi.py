@@ -11,7 +11,7 @@ several rounds.
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -144,7 +144,7 @@ class MPPI:
         low, high, scale = self._per_control(None)
         if not is_traced(low, high) and not (np.asarray(low) < np.asarray(high)).all():
             raise ValueError(f"bounds must be (low, high) with low below high, got {self.bounds}.")
-        if not is_traced(scale) and not ((np.asarray(scale) > 0) & np.isfinite(scale)).all():
+        if not is_traced(scale) and not ((np.asarray(scale) > 0) & np.isfinite(np.asarray(scale))).all():
             raise ValueError(f"scale must be positive and finite, got {self.scale}.")
 
     def _per_control(self, count: int | None) -> list[AnyArray]:
@@ -181,12 +181,14 @@ class MPPI:
             The next memory, and the control, `(c,)`.
         """
         system: System = memory.problem.family.abstract
-        start = [as_array(estimate.mean), *([estimate.force_states] if system.forces else [])]
-        if any(part is None for part in start) or sum(np.size(part) for part in start) != system.size:
+        start = [as_array(estimate.mean)]
+        if system.forces and estimate.force_states is not None:
+            start.append(estimate.force_states)
+        if sum(part.size for part in start) != system.size:
             raise ValueError("MPPI's model must have the states and latent forces of the model that is filtered.")
         goal = self._goal(system.state_dim, memory.controls.shape[1])
         pairs = math.ceil(self.n_samples / (2 * self.n_rounds))
-        arrays = (goal, memory.controls, memory.key, start, as_array(t))
+        arrays: tuple[Any, ...] = (goal, memory.controls, memory.key, start, as_array(t))
         controls, key, now = query(memory.problem, _replan, arrays, int(self.n_rounds), pairs)
         return memory.replace(controls=controls, key=key), now
 
@@ -199,7 +201,7 @@ class MPPI:
                     "none for one step at each time."
                 )
             # Rounding in the gap would add up over the horizon, and lead off the model's grid.
-            gap = gap if is_traced(gap, dt) else dt * max(round(gap / dt), 1)
+            gap = gap if is_traced(gap, dt) else dt * max(round(float(gap / dt)), 1)
         site = apply_handlers(Site(replace(model, t0=None), predict_times=gap * np.arange(self.horizon + 1.0)))
         stated = [value.size for value in self._per_control(model.control_dim) if value.ndim]
         problem = (with_zero_controls(site, stated[0]) if stated else with_fewest_controls(site)).problem

@@ -117,8 +117,8 @@ def raise_if_lost(problem: Problem, simulation: Simulation) -> None:
     if controls is None or is_traced(controls, simulation.times) or not controls.is_fully_addressable:
         return
     times = np.broadcast_to(np.asarray(simulation.times)[..., None, :], controls.shape[:-1])
-    is_lost = np.isnan(controls).any(-1) & ~np.isnan(times)
-    is_first = is_lost & (is_lost.cumsum(-1) == 1) & np.isfinite(simulation.states).all(-1)
+    is_lost = np.isnan(np.asarray(controls)).any(-1) & ~np.isnan(times)
+    is_first = is_lost & (is_lost.cumsum(-1) == 1) & np.isfinite(np.asarray(simulation.states)).all(-1)
     if is_first.any():
         assert problem.config is not None
         when = f" at t = {simulation.labels.clock.dates(times[is_first][:1])[0]}"

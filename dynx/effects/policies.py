@@ -116,7 +116,6 @@ def _median_gap(times: AnyArray) -> Real:
 
 
 def _stage(policy: Policy, problem: Problem, gap: Real) -> StagedPolicy:
-    has_memory = isinstance(policy, PolicyWithMemory)
     if isinstance(policy, PolicyWithMemory):
         check_call("The policy's init", policy.init, "key, dt")
         check_call("The policy's step", policy.step, "memory, estimate, t")
@@ -124,15 +123,17 @@ def _stage(policy: Policy, problem: Problem, gap: Real) -> StagedPolicy:
         check_call("A policy with no init and step", policy, "estimate, t")
 
     def init(key: Array) -> object:
-        return _in_double(policy.init(key, gap)) if has_memory else None
+        return _in_double(policy.init(key, gap)) if isinstance(policy, PolicyWithMemory) else None
 
     def step(memory: object, estimate: Estimate, t: Array) -> tuple[object, Array]:
-        returned = policy.step(memory, estimate, t) if has_memory else (None, policy(estimate, t))
+        if not isinstance(policy, PolicyWithMemory):
+            return None, _as_control(policy(estimate, t))
+        before = _layout(memory)
+        returned = policy.step(memory, estimate, t)
         if not (isinstance(returned, tuple) and len(returned) == 2):
             raise TypeError("The policy's step must return a pair: the next memory, and the control.")
         later = _in_double(returned[0])
-        before, after = (str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", own)) for own in (memory, later))
-        if before != after:
+        if (after := _layout(later)) != before:
             raise ValueError(
                 f"The policy's memory starts as {before} and its step returns {after}. Keep its shapes and types, "
                 "and return (memory, control) in that order."
@@ -149,6 +150,10 @@ def _stage(policy: Policy, problem: Problem, gap: Real) -> StagedPolicy:
             "A policy cannot draw with NumPyro. Sample its parameters outside it; for noise, keep init's key in its "
             "memory and use jax.random."
         ) from error
+
+
+def _layout(memory: object) -> str:
+    return str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", memory))
 
 
 def _in_double(memory: object) -> object:

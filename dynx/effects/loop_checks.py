@@ -99,7 +99,7 @@ def _is_only_shifted(sensors: Kernel) -> bool:
         slots = slots.base_dist
     if not isinstance(slots, _LOCATION_FAMILIES):
         return False
-    location = getattr(slots, "base_dist", slots).loc
+    location = vars(getattr(slots, "base_dist", slots))["loc"]
     # The location is h(x) + g(u) if it is affine in those values that depend on only one of the two.
     one_sided = {
         slot: AFFINE if jnp.issubdtype(kind.dtype, np.floating) else NONLINEAR

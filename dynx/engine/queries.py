@@ -226,7 +226,7 @@ def _draws(run: Run, law: Posterior | None, key: Array, count: int, times: tuple
         def values(signal: Signal) -> Array:
             return jax.vmap(lambda row: signal.value(states[row], series.at(row).here))(rows)
 
-        controls = run.controller and take(series.rows.here.u, (rows, slice(run.controller.policy.size)))
+        controls = run.controller and jnp.asarray(series.rows.here.u)[rows, : run.controller.policy.size]
         drawn = Draws(
             states=_users_part(run, states[rows]),
             observations=simulate_observations(system, series, key, (states, regimes), rows),

@@ -322,6 +322,7 @@ def simulate(
     )
     if predict_times is None:
         raise ValueError("predict_times is missing. Pass the times at which to draw.")
+    site = replace(site, n_simulations=n_simulations)
     description = assemble(replace(site, inference=None)).description if policy is None else closed_loop(site, policy)
     (simulation,) = draw_simulations(description, rng_key, n_simulations, times=("predicted",), posterior=False)
     if not in_numpyro_model():

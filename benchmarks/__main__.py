@@ -19,6 +19,7 @@ for name in sys.argv[1:] or [
     "stiff",
     "doses",
     "paths",
+    "control",
     "startup",
     "work_precision",
     "ablations",

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from dynx.control.mppi import MPPI
 from dynx.discretizers import IWP, Discretizer, euler_maruyama, exact_linear, local_linearization, moment_matching
 from dynx.effects.primitives import condition, sample, simulate
 from dynx.filters.posterior import Joint
@@ -60,6 +61,7 @@ from dynx.models import (
 )
 from dynx.results.estimates import Estimates, SignalEstimates, Simulation
 from dynx.results.result import Result
+from dynx.system.policy import Estimate
 from dynx.workflow import (
     EMResult,
     FitResult,
@@ -78,6 +80,7 @@ from dynx.workflow import (
 __all__ = [
     "HMM",
     "IWP",
+    "MPPI",
     "PMMH",
     "Autoregression",
     "ContinuousTimeStateEvolution",
@@ -90,6 +93,7 @@ __all__ = [
     "EKFConfig",
     "EMResult",
     "EnKFConfig",
+    "Estimate",
     "Estimates",
     "FactoredNormal",
     "Filter",

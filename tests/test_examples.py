@@ -57,7 +57,12 @@ def check_co2(output):
     assert ours == pytest.approx(theirs, abs=0.01)
 
 
+def check_swing_up(output):
+    assert "seconds: 3 of 3" in output
+
+
 CHECKS = {
+    "swing_up": check_swing_up,
     "covid_contact_rate": check_covid,
     "theophylline": check_theophylline,
     "co2": check_co2,

@@ -114,7 +114,7 @@ def _assemble(site: Site, given: _Given) -> Assembled | None:
         events = read_events(site, obs, plates)
         ranks = {name: plates.batch_rank(value, obs.batch_shape) for name, value in _params(site).items()}
         controls = None if ctrl is None else shape_inputs("ctrl", ctrl, plates)
-        count = 0 if controls is None else controls.shape[-1]
+        count = site.open_controls if controls is None else controls.shape[-1]
         layout = ControlLayout(count, is_linear=count > 0 and site.ctrl_interpolation == "linear")
         family, model = _stage(site, ranks, SiteInputs(layout, events.kinds, is_censored=obs.censored is not None))
         system: System = family.abstract

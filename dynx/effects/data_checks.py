@@ -10,6 +10,7 @@ from dynx.aliases import AnyArray
 from dynx.data.arrays import on_device
 from dynx.data.record import Record
 from dynx.effects.plates import Plates
+from dynx.models.dynamical import DynamicalModel
 from dynx.models.factored_normal import FactoredNormal
 from dynx.models.side_by_side import stretches
 from dynx.models.supports import may_give
@@ -86,6 +87,18 @@ def check_observations(record: Record, values: AnyArray, censored: AnyArray | No
             is_limit = sides.values != 0
         if data:
             _check_values(data, is_limit, law)
+
+
+def check_differences(model: DynamicalModel, values: AnyArray) -> None:
+    """Refuse ARIMA orders whose differences use up all of `values`, `(..., T, sensors)`, in every series."""
+    if not (used := getattr(model.state_evolution, "differenced", 0)):
+        return
+    seen = np.ones(values.shape[-2:], bool) if on_device(values) else ~np.isnan(np.asarray(values))
+    if 0 < (count := seen.sum((-2, -1)).max()) <= used:
+        raise ValueError(
+            f"ARIMA's differences use up {used} values, and the data have {count}, which leaves none to fit. "
+            "Lower differences, seasonal_differences or period, or give a longer series."
+        )
 
 
 def _of_its_kind(abstract: dist.Distribution) -> dist.Distribution:

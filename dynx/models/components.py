@@ -8,7 +8,7 @@ deviations per step.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Unpack
+from typing import ClassVar, TypeAlias, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,24 +16,28 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from dynx.aliases import Control, Numbers, Real
-from dynx.checks import check_count, check_parameter, nonnegative
+from dynx.aliases import AnyArray, Control, Numbers, Real
+from dynx.checks import as_array, as_matrix, as_vector, check_count, check_parameter, is_traced, nonnegative
+from dynx.gaussian.algebra import Conditional, Gaussian, independent
+from dynx.gaussian.factors import checked
 from dynx.gaussian.linear_sde import LinearStep, invariant_step, stationary_moments
 from dynx.models.dynamical import BasicOptions, DynamicalModel
 from dynx.models.evolutions import ContinuousTimeStateEvolution, DiscreteTimeStateEvolution
 from dynx.models.factored_normal import FactoredNormal
+from dynx.models.lag_coefficients import check_stationary
 from dynx.models.priors import GaussMarkovPrior, split_states, stack_processes
+from dynx.models.sensor_laws import SensorLaws
 from dynx.models.starts import Deferred, Diffuse
 
 
 class Component:
     """One linear Gaussian part of a structural model."""
 
-    diffuse: ClassVar[bool] = True
+    is_stationary: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name.endswith("scale") or name == "period":
+            if name.endswith("scale") or (name == "period" and value is not None):
                 check_parameter(f"{type(self).__name__}'s {name}", value, zero=name != "period")
 
     @property
@@ -41,23 +45,63 @@ class Component:
         """The number of states."""
         return 1
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
-        """The transition matrix and the noise's covariance."""
+    @property
+    def width(self) -> int:
+        """The number of sensors that it adds to."""
+        return 1
+
+    @property
+    def diffuse(self) -> np.ndarray:
+        """Which states have a diffuse start. The others must not depend on them."""
+        return np.full(self.size, not self.is_stationary)
+
+    @property
+    def differenced(self) -> int:
+        """How many observed values its differences use up."""
+        return 0
+
+    @property
+    def priors(self) -> list[GaussMarkovPrior]:
+        """If its states are all those of Gauss–Markov priors, those priors."""
+        return []
+
+    def step(self, dt: Real) -> Conditional:
+        """The law of the next state given this one, about zero."""
         raise NotImplementedError
 
     def share(self, x: Array, u: Control) -> Array:
-        """What the part adds to the observed value."""
+        """What the part adds to the observed values: one number, or `(width,)`."""
         return x[0]
 
+    def reports(self, x: Array, u: Control) -> Array:
+        """What `result.components` shows of it."""
+        return self.share(x, u)
+
+    def labels(self, sensors: Sequence[str]) -> Sequence[str]:
+        """A label for each entry of `reports`."""
+        return sensors
+
     def start_cov(self) -> Array:
-        """The stationary covariance of a part that is not diffuse."""
-        slope, cov = self.step(1.0)  # a discrete part does not read the step's length
-        mean, cov = stationary_moments(LinearStep(slope - jnp.eye(self.size), jnp.zeros(self.size), cov))
+        """The stationary covariance of the states that are not diffuse; NaN if there is none."""
+        slope, noise = self.step(1.0)  # a discrete part does not read the step's length
+        own = np.flatnonzero(~self.diffuse)
+        growth = _block(slope, own) - jnp.eye(len(own))
+        mean, cov = stationary_moments(LinearStep(growth, jnp.zeros(len(own)), _block(noise.cov, own)))
         return cov + mean  # the mean is zero, or NaN if the part is not stable
 
 
-def _variance(scale: Real, size: int = 1) -> Array:
-    return nonnegative(scale) ** 2 * jnp.eye(size)
+# What `structural` takes under one name. A list has a part, or `None`, for each sensor.
+Part: TypeAlias = "Component | GaussMarkovPrior | Sequence[Part | None]"
+
+
+def _block(matrix: Array, index: np.ndarray) -> Array:
+    return matrix if np.array_equal(index, np.arange(len(matrix))) else matrix[index][:, index]
+
+
+def _moves(slope: AnyArray, scale: Real, shocks: int | None = None) -> Conditional:
+    """x' = slope @ x, with independent noise on the first `shocks` states, or on all."""
+    factor = nonnegative(scale) * jnp.eye(len(slope), shocks)
+    return Conditional(jnp.asarray(slope), Gaussian.from_factor(jnp.zeros(len(slope)), factor))
 
 
 def _rotation(angle: Real) -> Array:
@@ -79,8 +123,8 @@ class Level(Component):
 
     scale: Real
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
-        return jnp.eye(1), _variance(self.scale)
+    def step(self, dt: Real) -> Conditional:
+        return _moves(jnp.eye(1), self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +144,9 @@ class Trend(Component):
     slope_scale: Real
     size = 2
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
-        return jnp.array([[1.0, 1], [0, 1]]), block_diag(_variance(self.level_scale), _variance(self.slope_scale))
+    def step(self, dt: Real) -> Conditional:
+        scales = jnp.stack([nonnegative(self.level_scale), nonnegative(self.slope_scale)])
+        return _moves(jnp.array([[1.0, 1], [0, 1]]), scales)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,12 +185,12 @@ class Seasonal(Component):
         reaches_nyquist = isinstance(self.period, int | float) and 2 * self.harmonics == self.period
         return 2 * self.harmonics - 1 if reaches_nyquist else 2 * self.harmonics
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
+    def step(self, dt: Real) -> Conditional:
         if self.harmonics is None:
             # The new effect is minus the sum of the other seasons', plus noise. The rest move down one place.
-            return jnp.eye(self.size, k=-1).at[0].set(-1), _variance(self.scale, self.size) * jnp.eye(self.size)[0]
+            return _moves(jnp.eye(self.size, k=-1).at[0].set(-1), self.scale, shocks=1)
         turns = block_diag(*(_rotation(2 * np.pi * (j + 1) / self.period) for j in range(self.harmonics)))
-        return turns[: self.size, : self.size], _variance(self.scale, self.size)
+        return _moves(turns[: self.size, : self.size], self.scale)
 
     def share(self, x: Array, u: Control) -> Array:
         return x[0] if self.harmonics is None else x[::2].sum()
@@ -169,10 +214,14 @@ class Cycle(Component):
     scale: Real
     damping: Real
     size = 2
-    diffuse = False
+    is_stationary = True
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
-        return self.damping * _rotation(2 * np.pi / self.period), _variance(self.scale, 2)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_stationary("Cycle's damping", self.damping, "Use a damping below one, or Seasonal with harmonics.")
+
+    def step(self, dt: Real) -> Conditional:
+        return _moves(self.damping * _rotation(2 * np.pi / self.period), self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,44 +239,72 @@ class Autoregression(Component):
 
     coefficients: Numbers
     scale: Real
-    diffuse = False
+    is_stationary = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_stationary("Autoregression's coefficients", self.coefficients, "For a unit root, use ARIMA.")
 
     @property
     def size(self) -> int:
         return len(self.coefficients) if isinstance(self.coefficients, Sequence) else np.size(self.coefficients)
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
+    def step(self, dt: Real) -> Conditional:
         companion = jnp.eye(self.size, k=-1).at[0].set(jnp.asarray(self.coefficients, float))
-        return companion, _variance(self.scale, self.size) * jnp.eye(self.size)[0]
+        return _moves(companion, self.scale, shocks=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Regression(Component):
-    """A linear effect of the controls, whose coefficients are states with a diffuse start.
+    """A linear effect of the controls. Unless they are given, its coefficients are states with a diffuse start.
 
     Args:
-        columns: The positions of the regressors in `ctrl_values`.
+        columns: The positions of the regressors in `ctrl_values`. By default the first, or one for each coefficient.
         scale: The standard deviation of each coefficient's drift in one step; zero fixes them.
+        coefficients: `(c,)`, or `(m, c)` for m sensors, if they are known or are parameters.
 
     Examples:
-        >>> dsx.Regression(columns=(0, 1)).size
-        2
+        >>> dsx.Regression(columns=(0, 1)).size, dsx.Regression(coefficients=[0.5, -2.0]).size
+        (2, 0)
     """
 
-    columns: tuple[int, ...] = (0,)
+    columns: tuple[int, ...] | None = None
     scale: Real = 0.0
+    coefficients: Numbers | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.coefficients is not None and (is_traced(self.scale) or self.scale):
+            raise ValueError("Regression's given coefficients cannot drift. Leave out either them or the scale.")
+
+    @property
+    def _given(self) -> AnyArray | None:
+        if self.coefficients is None:
+            return None
+        count = None if self.columns is None else len(self.columns)
+        return as_matrix("Regression's coefficients", self.coefficients, columns=count)
+
+    @property
+    def _columns(self) -> tuple[int, ...]:
+        if self.columns is not None:
+            return self.columns
+        return (0,) if self._given is None else tuple(range(self._given.shape[1]))
 
     @property
     def size(self) -> int:
-        return len(self.columns)
+        return len(self._columns) if self._given is None else 0
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
-        return jnp.eye(self.size), _variance(self.scale, self.size)
+    @property
+    def width(self) -> int:
+        return 1 if self._given is None else len(self._given)
+
+    def step(self, dt: Real) -> Conditional:
+        return _moves(jnp.eye(self.size), self.scale)
 
     def share(self, x: Array, u: Control) -> Array:
-        if u is None or max(self.columns) >= len(u):
-            raise ValueError(f"Regression reads control columns {self.columns}. Pass the regressors as ctrl_values.")
-        return x @ jnp.stack([u[i] for i in self.columns])
+        if u is None or max(self._columns) >= len(u):
+            raise ValueError(f"Regression reads control columns {self._columns}. Pass the regressors as ctrl_values.")
+        return (x if self._given is None else self._given) @ jnp.stack([u[i] for i in self._columns])
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,16 +312,20 @@ class _Process(Component):
     """A Gauss–Markov prior as a part, discretized exactly over each step."""
 
     prior: GaussMarkovPrior
-    diffuse = False
+    is_stationary = True
 
     @property
     def size(self) -> int:
         return self.prior.size
 
-    def step(self, dt: Real) -> tuple[Array, Array]:
+    @property
+    def priors(self) -> list[GaussMarkovPrior]:
+        return [self.prior]
+
+    def step(self, dt: Real) -> Conditional:
         process = self.prior.process()
         step = invariant_step(process.drift, jnp.zeros(self.size), process.noise @ process.noise.T, dt)
-        return step.slope, step.cov
+        return Conditional(step.slope, Gaussian(step.shift, *checked(step.cov)))
 
     def share(self, x: Array, u: Control) -> Array:
         return self.prior.before_link(x)
@@ -253,81 +334,183 @@ class _Process(Component):
         return self.prior.process().start @ self.prior.process().start.T
 
 
+class _Nothing(Component):
+    """The place of a sensor that lacks a part."""
+
+    size = 0
+
+    def share(self, x: Array, u: Control) -> Array:
+        return jnp.zeros(())
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Component):
+    """Independent parts, one after another in the state and among the sensors."""
+
+    parts: Sequence[Component]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    @property
+    def diffuse(self) -> np.ndarray:
+        return np.concatenate([part.diffuse for part in self.parts])
+
+    @property
+    def differenced(self) -> int:
+        return sum(part.differenced for part in self.parts)
+
+    @property
+    def priors(self) -> list[GaussMarkovPrior]:
+        each = [part.priors for part in self.parts if part.size]
+        return [prior for own in each for prior in own] if all(each) else []
+
+    def step(self, dt: Real) -> Conditional:
+        slopes, noises = zip(*(part.step(dt) for part in self.parts if part.size), strict=True)
+        return Conditional(block_diag(*slopes), independent(*noises))
+
+    def share(self, x: Array, u: Control) -> Array:
+        return jnp.hstack([part.share(own, u) for part, own in split_states(self.parts, x)])
+
+    def start_cov(self) -> Array:
+        return block_diag(*(part.start_cov() for part in self.parts if not part.diffuse.all()))
+
+
+def as_component(name: str, part: Part) -> Component:
+    """What a user may write for a part, as a `Component`."""
+    if isinstance(part, list | tuple) and part:
+        return Stack([_Nothing() if own is None else as_component(f"{name}[{i}]", own) for i, own in enumerate(part)])
+    if not isinstance(part, Component | GaussMarkovPrior) or getattr(part, "link", None):
+        raise TypeError(f"{name} must be a component such as dsx.Level, or a prior with no link.")
+    return part if isinstance(part, Component) else _Process(part)
+
+
 class _Steps(DiscreteTimeStateEvolution):
     fixed_step = True
+    differenced = 0
 
 
 def structural(
-    components: Mapping[str, Component | GaussMarkovPrior],
-    noise_scale: Real = 0.0,
+    components: Mapping[str, Part],
+    noise_scale: Numbers = 0.0,
     *,
-    observation: Callable[[Array], dist.Distribution] | None = None,
+    observation: Callable[[Array], SensorLaws] | None = None,
+    sensor_names: Sequence[str] | None = None,
     **keywords: Unpack[BasicOptions],
 ) -> DynamicalModel:
-    """The model whose observed value is the sum of the named parts, plus Gaussian noise.
+    """The model whose observed values are the sum of the named parts, plus Gaussian noise.
 
     Args:
-        components: By name, each a `Level`, `Trend`, `Seasonal`, `Cycle`, `Autoregression`, `Regression` or a
-            Gauss–Markov prior. Priors alone make a temporal Gaussian process, for any times.
-        noise_scale: The standard deviation of the observation noise.
+        components: By name, each a `Level`, `Trend`, `Seasonal`, `Cycle`, `Autoregression`, `ARIMA`, `Regression` or a
+            Gauss–Markov prior. Priors alone make a temporal Gaussian process, for any times. For m sensors, each is a
+            `VectorAutoregression`, `Factors`, `Correlated`, or a list with a part or `None` for each sensor.
+        noise_scale: The standard deviation of the observation noise: one number, or `(m,)`.
         observation: A function from the sum to a distribution, which replaces the noise.
+        sensor_names: A name for each sensor, which is matched to a table's columns in any order.
         **keywords: Passed to `DynamicalModel`, such as `dt` and `t0`.
 
     Returns:
-        A model with one sensor, whose state stacks those of the parts, the diffuse ones first. Each part's
-            share comes back in `result.components`.
+        A model whose state stacks those of the parts, the diffuse ones first. Each part's share comes back in
+            `result.components`; with several sensors, as `{part}_{sensor}`, by the sensor's name or number.
 
     Examples:
         >>> model = dsx.structural({"trend": dsx.Trend(0.1, 0.01), "week": dsx.Seasonal(7)}, noise_scale=0.5)
         >>> model.state_dim
         8
+        >>> pair = dsx.structural({"level": [dsx.Level(0.1), dsx.Level(0.3)]}, [1, 2], sensor_names=["rain", "flow"])
+        >>> list(pair.components)
+        ['level_rain', 'level_flow']
     """
-    check_parameter("noise_scale", noise_scale, zero=True)
-    for name, part in components.items():
-        if not isinstance(part, Component | GaussMarkovPrior) or getattr(part, "link", None):
-            raise TypeError(f"components[{name!r}] must be a component such as dsx.Level, or a prior with no link.")
-    named = {name: part if isinstance(part, Component) else _Process(part) for name, part in components.items()}
-    # `Diffuse` covers the first states, so the diffuse parts go first.
-    names = sorted(named, key=lambda name: not named[name].diffuse)
-    parts = [named[name] for name in names]
+    named = {name: as_component(f"components[{name!r}]", part) for name, part in components.items()}
+    whole = Stack(list(named.values()))
+    if not whole.size:
+        raise ValueError("structural needs a part that has a state, such as dsx.Level or dsx.ARIMA.")
+    sensors = _sensors(named, sensor_names)
+    scale = _noise_scale(noise_scale, len(sensors))
+    # `Diffuse` covers the first states, so the diffuse ones go first.
+    order = np.argsort(~whole.diffuse, kind="stable")
 
-    def share(name: str) -> Callable[..., Array]:
-        def of_state(x: Array, u: Control, t: Real) -> Array:
-            part, own = split_states(parts, x)[names.index(name)]
-            return part.share(own, u)
+    def states(x: Array) -> dict[str, Array]:
+        stacked = x if (np.diff(order) == 1).all() else x[np.argsort(order)]
+        return {name: own for name, (_, own) in zip(named, split_states(whole.parts, stacked), strict=True)}
 
-        return of_state
+    def report(name: str, entry: int) -> Callable[..., Array]:
+        return lambda x, u, t: jnp.ravel(named[name].reports(states(x)[name], u))[entry]
 
-    def observe(x: Array, u: Control, t: Real) -> dist.Distribution:
-        total = jnp.stack([part.share(own, u) for part, own in split_states(parts, x)]).sum()
-        return observation(total) if observation else dist.Normal(total, noise_scale)
+    def observe(x: Array, u: Control, t: Real) -> SensorLaws:
+        total = jnp.stack([jnp.ravel(named[name].share(own, u)) for name, own in states(x).items()]).sum(0)
+        total = total[0] if len(sensors) == 1 else total
+        law = observation(total) if observation else dist.Normal(total, scale)
+        return law if sensor_names is None else _named(law, sensors)
 
-    shares = {name: share(name) for name in components}
-    return DynamicalModel(_start(parts), _evolution(parts), observe, components=shares, **keywords)
+    reports = {}
+    for name, part in named.items():
+        labels = part.labels(sensors)
+        for entry, label in enumerate(labels):
+            reports[name if len(labels) == 1 else f"{name}_{label}"] = report(name, entry)
+    return DynamicalModel(_start(whole), _evolution(whole, order), observe, components=reports, **keywords)
 
 
-def _start(parts: list[Component]) -> Diffuse | Deferred | None:
-    """Diffuse for the parts that have no stationary law, and that law for the rest."""
-    proper = [part for part in parts if not part.diffuse]
-    size = sum(part.size for part in proper)
+def _sensors(parts: Mapping[str, Component], names: Sequence[str] | None) -> tuple[str, ...]:
+    """The sensors' names, or their numbers."""
+    widths = {name: part.width for name, part in parts.items()}
+    count = max(widths.values())
+    if min(widths.values()) < count:
+        raise ValueError(
+            f"The parts are for different numbers of sensors: {widths}. Give a list with a part for each sensor, "
+            "or share one part among them with dsx.Factors."
+        )
+    if names is not None and (isinstance(names, str) or len(names) != count):
+        raise ValueError(f"The parts are for {count} sensors, but sensor_names is {names!r}. Give a list, one each.")
+    return tuple(map(str, range(count) if names is None else names))
+
+
+def _named(laws: SensorLaws, names: tuple[str, ...]) -> SensorLaws:
+    if isinstance(laws, list | tuple):
+        return dict(zip(names, laws, strict=True))
+    return laws if isinstance(laws, Mapping) else {names: laws}
+
+
+def _noise_scale(given: Numbers, count: int) -> AnyArray:
+    scale = as_array(given)
+    if count == 1 or not scale.ndim:
+        check_parameter("noise_scale", scale, zero=True)
+    elif not is_traced(as_vector("noise_scale", scale, count)):
+        check_parameter("noise_scale", np.asarray(scale).min(), zero=True)
+    return scale
+
+
+def _start(whole: Stack) -> Diffuse | Deferred | None:
+    """Diffuse for the states that have no stationary law, and that law for the rest."""
+    diffuse = int(whole.diffuse.sum())
+    size = whole.size - diffuse
 
     def stationary() -> FactoredNormal:
-        return FactoredNormal(jnp.zeros(size), block_diag(*(part.start_cov() for part in proper)))
+        cov = whole.start_cov()
+        # As for `Stationary()`, a NaN mean says that other parameters may do better.
+        return FactoredNormal(jnp.where(jnp.isnan(cov).any(), jnp.nan, jnp.zeros(size)), cov)
 
     rest = Deferred(size, stationary) if size else None
-    return Diffuse(sum(part.size for part in parts) - size, rest) if len(proper) < len(parts) else rest
+    return Diffuse(diffuse, rest) if diffuse else rest
 
 
-def _evolution(parts: list[Component]) -> ContinuousTimeStateEvolution | DiscreteTimeStateEvolution:
-    """An SDE if every part is a prior, so that any times will do; else steps."""
-    priors = [part.prior for part in parts if isinstance(part, _Process)]
-    if len(priors) == len(parts):
+def _evolution(whole: Stack, order: np.ndarray) -> ContinuousTimeStateEvolution | DiscreteTimeStateEvolution:
+    """An SDE if every part is a prior, so that any times will do; else steps, with the states in this `order`."""
+    if priors := whole.priors:
         return ContinuousTimeStateEvolution(
             lambda x, u, t: stack_processes(priors).drift @ x, lambda x, u, t: stack_processes(priors).noise
         )
 
     def transition(x: Array, u: Control, t_now: Real, t_next: Real) -> FactoredNormal:
-        slopes, covs = zip(*(part.step(t_next - t_now) for part in parts), strict=True)
-        return FactoredNormal(block_diag(*slopes) @ x, block_diag(*covs))
+        slope, noise = whole.step(t_next - t_now)
+        mean = _block(slope, order) @ x + noise.mean[order]
+        return FactoredNormal(mean, _block(noise.cov, order), noise.factor[order])
 
-    return _Steps(transition)
+    steps = _Steps(transition)
+    steps.differenced = whole.differenced
+    return steps

@@ -9,14 +9,13 @@ import scipy.stats
 from dynx.aliases import AnyArray
 from dynx.results.estimates import Estimates, SignalEstimates, Simulation, Timed
 from dynx.results.result import Result
+from dynx.workflow.impulse_responses import LEVELS
 from dynx.workflow.names import series_site
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-# The median, and around it the ends of the 50%, 80% and 95% bands.
-LEVELS = np.array([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975])
 MEDIAN = len(LEVELS) // 2
 # A state counts as categorical if its mean is that of its chances to within this, which allows for single precision.
 _SAME_MEAN = 1e-4
@@ -108,6 +107,18 @@ def of_simulation(simulation: Simulation, series: Hashable) -> list[Curve]:
     return _curves(simulation, simulation.names[-values.shape[-1] :], values, series)
 
 
+def of_responses(responses: "xr.Dataset", series: Hashable) -> dict[str, list[Curve]]:
+    """What `impulse_response` returns: by shock, a curve for each sensor."""
+    array = _one_series(responses["bands"], "series", series)
+    steps = array["step"].values
+    return {
+        str(shock): [
+            Curve(str(name), steps, array.sel(sensor=name, shock=shock).values) for name in array.sensor.values
+        ]
+        for shock in array.shock.values
+    }
+
+
 def of_values(result: Result, values: AnyArray, series: Hashable) -> list[Curve]:
     """Data or residuals, `(*panel, T, m)`, at the observation times."""
     values = np.broadcast_to(values, (*result.problem.batch_shape, *np.shape(values)[-2:]))[None]
@@ -142,11 +153,16 @@ def site_name(idata: "xr.DataTree", site: str | None) -> str:
     return series_site(idata["observed_data"], site)
 
 
+def _one_series(array: "xr.DataArray", prefix: str, series: Hashable) -> "xr.DataArray":
+    """One series of the panel whose axes' names start with `prefix`."""
+    panel = [dim for dim in array.dims if dim.startswith(prefix)]
+    index = _pick(array[panel[0]].values if len(panel) == 1 else None, tuple(array.sizes[dim] for dim in panel), series)
+    return array.isel(dict(zip(panel, index, strict=True)))
+
+
 def of_variable(array: "xr.DataArray", site: str, series: Hashable) -> list[Curve]:
     """A variable from `to_arviz`."""
-    panel = [dim for dim in array.dims if dim.startswith(f"{site}_series")]
-    index = _pick(array[panel[0]].values if len(panel) == 1 else None, tuple(array.sizes[dim] for dim in panel), series)
-    array = array.isel(dict(zip(panel, index, strict=True)))
+    array = _one_series(array, f"{site}_series", series)
     if "draw" in array.dims:
         time = {f"{site}_time": array[f"{site}_time"]}
         array = array.quantile(LEVELS, ("chain", "draw"), skipna=False).assign_coords(time)

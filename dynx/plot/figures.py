@@ -47,12 +47,16 @@ def _axes(ax: AxesGrid | None, count: int) -> list[Axes]:
     return list(np.broadcast_to(given, count))
 
 
+def _known(offered: list[str], names: Sequence[str] | str | None) -> Sequence[str]:
+    names = offered if names is None else [names] if isinstance(names, str) else names
+    if not names or set(names) - set(offered):
+        raise ValueError(f"There is nothing called {list(names)} to draw. The names are {offered}.")
+    return names
+
+
 def _chosen(curves: list[Curve], names: Sequence[str] | str | None) -> list[Curve]:
     by_name = {curve.name: curve for curve in curves}
-    names = list(by_name) if names is None else [names] if isinstance(names, str) else names
-    if not names or set(names) - set(by_name):
-        raise ValueError(f"There is nothing called {list(names)} to draw. The names are {list(by_name)}.")
-    return [by_name[name] for name in names]
+    return [by_name[name] for name in _known(list(by_name), names)]
 
 
 def _fan(ax: Axes, curve: Curve, label: str, color: str | None = None, is_future: np.ndarray | None = None) -> None:
@@ -270,6 +274,49 @@ def forecast(
                 _fan(own_ax, curve.at(is_shown), _label(label, index == 0), color)
         _sensor(own_ax, data, sensor.name, is_in_legend=index == 0)
     return _finish(axes, sensors)
+
+
+def impulse_response(
+    responses: "xr.Dataset",
+    *,
+    ax: AxesGrid | None = None,
+    names: Sequence[str] | str | None = None,
+    shocks: Sequence[str] | str | None = None,
+    series: Hashable = None,
+) -> np.ndarray:
+    """Impulse responses with their 50%, 80% and 95% bands: a row for each sensor, and a column for each shock.
+
+    Args:
+        responses: What `dsx.impulse_response` returns.
+        ax: The axes, `(sensors, shocks)`; a new figure by default.
+        names: The sensors to draw; all by default.
+        shocks: The shocks to draw; all by default.
+        series: One series of a panel, by label or position.
+
+    Returns:
+        The axes, `(sensors, shocks)`.
+
+    Examples:
+        >>> with dsx.Filter():
+        ...     result = dsx.condition(dsx.LTI_discrete(0.5, 1, 1, 1), obs_times=[0, 1], obs_values=[1.0, 2.0])
+        >>> dsx.plot.impulse_response(dsx.impulse_response(result))[0, 0].get_title()
+        'shock to x0'
+    """
+    by_shock = bands.of_responses(responses, series)
+    columns = {shock: _chosen(by_shock[shock], names) for shock in _known(list(by_shock), shocks)}
+    shape = (len(next(iter(columns.values()))), len(columns))
+    if ax is None:
+        size = (1.5 + 2.8 * shape[1], 0.8 + 2 * shape[0])
+        _, ax = plt.subplots(*shape, sharex=True, sharey="row", figsize=size, layout="constrained")
+    grid = np.reshape(np.array(_axes(ax, shape[0] * shape[1])), shape)
+    for column, (shock, curves) in zip(grid.T, columns.items(), strict=True):
+        for own_ax, first_ax, curve in zip(column, grid[:, 0], curves, strict=True):
+            own_ax.axhline(0, color=_DATA_COLOR, linewidth=0.5)
+            _fan(own_ax, curve, f"{curve.name}, after {shock}")
+            first_ax.set_ylabel(curve.name)
+        column[0].set_title(f"shock to {shock}")
+        column[-1].set_xlabel("step")
+    return grid
 
 
 def residuals(

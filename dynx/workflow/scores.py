@@ -1,4 +1,4 @@
-"""Score a forecast against what then happened: the continuous ranked probability score, and the log score.
+"""Score a forecast against what then happened: the continuous ranked probability, energy and log scores.
 
 See Gneiting and Raftery (2007), "Strictly proper scoring rules, prediction, and estimation".
 """
@@ -11,6 +11,8 @@ from dynx.results.estimates import Estimates
 
 # Stands in for a standard deviation of zero, where the score is the absolute error.
 _LEAST_STD = 1e-150
+# This many draws are held against all the others at once, which bounds the memory.
+_PAIRED_DRAWS = 256
 
 
 def _outcomes(values: Table, shape: tuple[int, ...], names: tuple[str, ...] = ()) -> np.ndarray:
@@ -51,6 +53,43 @@ def crps(forecast: Estimates | Numbers, outcomes: Table) -> np.ndarray:
     draws = np.sort(np.asarray(forecast, float), axis=0)
     weights = (2 * np.arange(len(draws)) + 1 - len(draws)) / len(draws) ** 2
     return abs(draws - _outcomes(outcomes, draws.shape[1:])).mean(0) - np.tensordot(weights, draws, 1)
+
+
+def energy_score(draws: Numbers, outcomes: Table, *, over_time: bool = False) -> np.ndarray:
+    """The energy score of joint draws, E‖X - y‖ - E‖X - X'‖ / 2; lower is better. For one value it is `crps`.
+
+    The distances are Euclidean, so put the sensors in like units first.
+
+    Args:
+        draws: `(n, T, m)`, or `(n, T)` for one sensor, such as a simulation's `observations`.
+        outcomes: What happened, `(T, m)`, or `(T,)` for one sensor. Missing entries are left out.
+        over_time: Whether to score the whole path at once, and not each time's sensors.
+
+    Returns:
+        A score for each time, `(T,)`, or one for the path; NaN where every entry is missing.
+
+    Examples:
+        >>> dsx.energy_score([[[0.0, 0.0]], [[3.0, 4.0]]], [[3.0, 4.0]]).tolist()
+        [1.25]
+    """
+    from scipy.spatial.distance import cdist
+
+    if isinstance(draws, Estimates):
+        raise TypeError("energy_score takes joint draws, such as a Simulator's observations. For this, use log_score.")
+    values = np.asarray(draws, float)
+    if values.ndim not in (2, 3) or not values.size:
+        raise ValueError(f"The draws must have shape (n, T, m) or (n, T), got {values.shape}. Score each series apart.")
+    truth = _outcomes(outcomes, values.shape[1:]).reshape(1 if over_time else values.shape[1], -1)
+
+    def score(points: np.ndarray, outcome: np.ndarray) -> float:
+        if not (seen := ~np.isnan(outcome)).any():
+            return np.nan
+        errors = points[:, seen] - outcome[seen]
+        apart = sum(cdist(errors[i : i + _PAIRED_DRAWS], errors).sum() for i in range(0, len(errors), _PAIRED_DRAWS))
+        return np.linalg.norm(errors, axis=1).mean() - apart / len(errors) ** 2 / 2
+
+    scores = np.array(list(map(score, values.reshape(-1, *truth.shape).swapaxes(0, 1), truth)))
+    return scores[0] if over_time else scores
 
 
 def log_score(forecast: Estimates, outcomes: Table) -> np.ndarray:

@@ -155,6 +155,8 @@ class VectorAutoregression(Component):
         cov: The covariance of the innovations ε, `(m, m)`. A scalar or a vector gives the diagonal.
         mean: One number, or `(m,)`.
         ma: `(q, m, m)`, which adds Σ maⱼ Bʲ ε for a VARMA(p, q).
+        standardized: Whether `coefficients` and `ma` are those of L⁻¹ z, for the Cholesky factor L of `cov`. Those of z
+            are then `L @ coefficients @ inv(L)`. A prior on them is free of the series' units, and NUTS mixes faster.
 
     Examples:
         >>> pair = dsx.VectorAutoregression([[0.5, 0.1], [0.3, 0.4]], cov=[[1.0, 0.2], [0.2, 0.5]])
@@ -166,6 +168,7 @@ class VectorAutoregression(Component):
     cov: Numbers = 1.0
     mean: Numbers = 0.0
     ma: Numbers = ()
+    standardized: bool = False
     is_stationary = True
 
     def __post_init__(self) -> None:
@@ -195,9 +198,13 @@ class VectorAutoregression(Component):
 
     def step(self, dt: Real) -> Conditional:
         ar, ma = (jnp.asarray(self._lags(given), float) for given in (self.coefficients, self.ma))
+        cov, root = checked(jnp.asarray(as_covariance("cov", self.cov, self.width), float))
+        if self.standardized:
+            change = jnp.linalg.cholesky(cov)
+            inverse = solve_triangular(change, jnp.eye(self.width), lower=True)
+            ar, ma = (change @ lags @ inverse for lags in (ar, ma))
         slope, weights = _arma(ar, ma, self.size // self.width)
         weights = weights.reshape(self.size, self.width)
-        cov, root = checked(jnp.asarray(as_covariance("cov", self.cov, self.width), float))
         return Conditional(slope, Gaussian(jnp.zeros(self.size), weights @ cov @ weights.T, weights @ root))
 
     def share(self, x: Array, u: Control) -> Array:

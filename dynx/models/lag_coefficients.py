@@ -3,8 +3,7 @@
 Such coefficients correspond one to one with partial autocorrelations, which are free of each other. For numbers see
 Jones (1987), "Randomly choosing parameters from the stationarity and invertibility region of autoregressive-moving
 average models"; for matrices, Ansley and Kohn (1986), "A note on reparameterizing a vector autoregressive moving
-average model to enforce stationarity". The prior on matrices is like that of Heaps (2023), "Enforcing stationarity
-through the prior in vector autoregressions".
+average model to enforce stationarity".
 """
 
 from collections.abc import Callable
@@ -16,11 +15,11 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import betaln
+from jax.scipy.special import betaln, multigammaln
 from numpyro.distributions import constraints, transforms
 
-from dynx.aliases import AnyArray, Numbers, Real
-from dynx.checks import as_array, check_count, check_parameter, numpy_for
+from dynx.aliases import AnyArray, Numbers
+from dynx.checks import as_array, check_count, numpy_for
 from dynx.gaussian.linear_sde import LinearStep, stationary_moments
 from dynx.runtime.precision import Precision
 
@@ -112,7 +111,7 @@ def _to_free_matrices(lags: Array) -> Array:
     mean, cov = stationary_moments(LinearStep(slope - identity, jnp.zeros(len(identity)), shocks))
     free = []
     for lag in range(1, order + 1):
-        # In the factor of (the values between, the earliest, the latest), the last rows are F P and F L⁻¹.
+        # The factor of (the values between, the earliest, the latest) ends in F L⁻¹ A and F L⁻¹, for some F.
         index = np.roll(np.arange((lag + 1) * width), -width)
         latest = jnp.linalg.cholesky(cov[index][:, index])[-width:]
         free.append(_solve(latest[:, -width:], latest[:, -2 * width : -width]))
@@ -132,7 +131,10 @@ def _all_to_free(lags: Array) -> Array:
 
 
 class _Region(constraints.Constraint):
-    """The coefficients that are stationary once they are multiplied by `sign`."""
+    """The coefficients that are stationary once they are multiplied by `sign`.
+
+    The map onto it must not depend on another site: NumPyro's samplers and guides keep the one from their first trace.
+    """
 
     def __init__(self, sign: int, event_dim: int) -> None:
         self.sign = sign
@@ -185,8 +187,9 @@ class _OntoRegion(transforms.Transform):
 
     def log_abs_det_jacobian(self, free: Array, lags: Array, intermediates: object = None) -> Array:
         if self.region.event_dim > 1:
-            # Volume among matrices is measured in the free values, here and in `log_prob`. The Jacobian would cancel.
-            return jnp.zeros(jnp.shape(free)[:-3])
+            # Volume among matrices is that of their partial autocorrelations, here and in `log_prob`.
+            width = jnp.shape(free)[-1]
+            return -(width + 0.5) * jnp.linalg.slogdet(jnp.eye(width) + free @ free.mT)[1].sum(-1)
         # 1 ± tanh(x) is 2 sigmoid(± 2x), and the slope of tanh is their product.
         a, b = _beta_shapes(jnp.shape(free)[-1])
         return (a * jax.nn.log_sigmoid(2 * free) + b * jax.nn.log_sigmoid(-2 * free) + (a + b) * np.log(2)).sum(-1)
@@ -201,14 +204,13 @@ transforms.biject_to.register(_Region, _OntoRegion)
 class StationaryCoefficients(dist.Distribution):
     """A prior over the coefficients of a stationary autoregression. NUTS, SVI and `fit` never leave that region.
 
-    Numbers are uniform over the region, so `fit` finds the likelihood's maximum in them. For matrices the region has no
-    bound. Their partial autocorrelations are then L⁻¹ A, with L Lᵀ = I + A Aᵀ and independent Normal entries in A,
-    and `log_prob` is the density of A. That suits series whose innovations are of like size.
+    Numbers are uniform over the region. For matrices it has no bound, so their partial autocorrelations are uniform, up
+    to a rotation, and `log_prob` is the density of those. Either way the prior is flat, and does not move `fit`.
 
     Args:
         order: The number of lags, p.
-        size: The number of series, m, for coefficients `(p, m, m)`. Without it they are `(p,)`.
-        scale: For matrices, the standard deviation of the entries of A. A smaller one shrinks them more.
+        size: The number of series, m, for coefficients `(p, m, m)`, as `VectorAutoregression(..., standardized=True)`
+            takes them. Without it they are `(p,)`.
 
     Examples:
         >>> round(float(jnp.exp(dsx.StationaryCoefficients(2).log_prob(jnp.array([1.2, -0.5])))), 3)
@@ -218,16 +220,10 @@ class StationaryCoefficients(dist.Distribution):
     """
 
     sign: ClassVar[int] = 1
-    pytree_data_fields = ("scale",)
 
-    def __init__(self, order: int, size: int | None = None, scale: Real = 1.0) -> None:
-        name = type(self).__name__
-        check_count(f"{name}' order", order)
-        check_count(f"{name}' size", 1 if size is None else size)
-        check_parameter(f"{name}' scale", scale)
-        if size is None and (isinstance(scale, jax.Array) or scale != 1):
-            raise ValueError(f"{name}' scale is for matrices, and numbers are uniform. Leave it out, or give size=.")
-        self.scale = scale
+    def __init__(self, order: int, size: int | None = None) -> None:
+        check_count("The coefficients' order", order)
+        check_count("The coefficients' size", 1 if size is None else size)
         super().__init__((), (order,) if size is None else (order, size, size), validate_args=False)
 
     @constraints.dependent_property(is_discrete=False)
@@ -237,18 +233,23 @@ class StationaryCoefficients(dist.Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draws of shape `sample_shape + event_shape`."""
-        if self.event_dim > 1:
-            return _OntoRegion(self.support)(self.scale * jax.random.normal(key, self.shape(sample_shape)))
-        shares = jax.random.beta(key, *_beta_shapes(*self.event_shape), self.shape(sample_shape))
-        return self.sign * _from_correlations(2 * shares - 1)
+        shape = self.shape(sample_shape)
+        if self.event_dim == 1:
+            return self.sign * _from_correlations(2 * jax.random.beta(key, *_beta_shapes(shape[-1]), shape) - 1)
+        # The free values have a matrix t law: Gaussians, over the root of a Wishart with m + 1 degrees of freedom.
+        normal, other = jnp.split(jax.random.normal(key, (*shape[:-1], 2 * shape[-1] + 1)), [shape[-1]], -1)
+        root = jnp.linalg.qr(other.mT, mode="r")
+        return _OntoRegion(self.support)(solve_triangular(root, normal))
 
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         """The log density; `-inf` outside the region."""
-        if self.event_dim > 1:
-            density = dist.Normal(0.0, self.scale, validate_args=False).log_prob(self.support.free(value))
-            return jnp.nan_to_num(density.sum((-3, -2, -1)), nan=-jnp.inf, neginf=-jnp.inf)
-        a, b = _beta_shapes(*self.event_shape)
-        log_volume = (betaln(1.0 * a, 1.0 * b) + (a + b - 1) * np.log(2)).sum()
+        order, *sides = self.event_shape
+        if sides:
+            m = sides[0]
+            log_volume = order * (m**2 * np.log(np.pi) / 2 + multigammaln((m + 1) / 2, m) - multigammaln(m + 0.5, m))
+        else:
+            a, b = _beta_shapes(order)
+            log_volume = (betaln(1.0 * a, 1.0 * b) + (a + b - 1) * np.log(2)).sum()
         return jnp.where(self.support(value), -log_volume, -jnp.inf)
 
 
@@ -258,7 +259,6 @@ class InvertibleCoefficients(StationaryCoefficients):
     Args:
         order: The number of lags, q.
         size: The number of series, m, for coefficients `(q, m, m)`. Without it they are `(q,)`.
-        scale: For matrices, as in `StationaryCoefficients`.
 
     Examples:
         >>> dsx.InvertibleCoefficients(2).support(jnp.array([[1.2, 0.5], [1.2, -0.5]])).tolist()

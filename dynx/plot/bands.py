@@ -110,12 +110,9 @@ def of_simulation(simulation: Simulation, series: Hashable) -> list[Curve]:
 def of_responses(responses: "xr.Dataset", series: Hashable) -> dict[str, list[Curve]]:
     """What `impulse_response` returns: by shock, a curve for each sensor."""
     array = _one_series(responses["bands"], "series", series)
-    steps = array["step"].values
     return {
-        str(shock): [
-            Curve(str(name), steps, array.sel(sensor=name, shock=shock).values) for name in array.sensor.values
-        ]
-        for shock in array.shock.values
+        str(shock): [Curve(str(name), own["step"].values, own.sel(sensor=name).values) for name in own["sensor"].values]
+        for shock, own in zip(array["shock"].values, array.transpose("shock", ...), strict=True)
     }
 
 

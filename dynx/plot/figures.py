@@ -300,7 +300,7 @@ def impulse_response(
         >>> with dsx.Filter():
         ...     result = dsx.condition(dsx.LTI_discrete(0.5, 1, 1, 1), obs_times=[0, 1], obs_values=[1.0, 2.0])
         >>> dsx.plot.impulse_response(dsx.impulse_response(result))[0, 0].get_title()
-        'shock to x0'
+        'shock: x0'
     """
     by_shock = bands.of_responses(responses, series)
     columns = {shock: _chosen(by_shock[shock], names) for shock in _known(list(by_shock), shocks)}
@@ -314,7 +314,7 @@ def impulse_response(
             own_ax.axhline(0, color=_DATA_COLOR, linewidth=0.5)
             _fan(own_ax, curve, f"{curve.name}, after {shock}")
             first_ax.set_ylabel(curve.name)
-        column[0].set_title(f"shock to {shock}")
+        column[0].set_title(f"shock: {shock}")
         column[-1].set_xlabel("step")
     return grid
 

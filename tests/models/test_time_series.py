@@ -90,13 +90,16 @@ def test_any_orders_give_the_dense_gaussian_of_the_differences(p, d, q, seasons)
     close(run(dsx.structural({"y": part}), y, dsx.Filter()).log_likelihood, expected)
 
 
-@pytest.mark.parametrize(("p", "q", "y"), [(2, 0, GROWTH.to_numpy()), (1, 1, with_gaps(GROWTH[:60]))])
+@pytest.mark.parametrize(("p", "q", "y"), [(2, 0, GROWTH.to_numpy()[:60]), (1, 1, with_gaps(GROWTH[:60]))])
 def test_vector_autoregressions(p, q, y):
     ar, ma = RNG.uniform(-0.2, 0.2, (p, 3, 3)), RNG.uniform(-0.3, 0.3, (q, 3, 3))
     mean, root = np.array([0.8, 0.8, 1.0]), np.array([[0.7, 0, 0], [0.4, 0.5, 0], [3, -1.5, 2]])
     params = [mean - ar.sum(0) @ mean, ar.swapaxes(0, 1), ma.swapaxes(0, 1), root[np.tril_indices(3)]]
     oracle = sm.tsa.VARMAX(y, order=(p, q), tolerance=0).filter(np.concatenate([x.ravel() for x in params]))
-    agree(dsx.structural({"economy": dsx.VectorAutoregression(ar, root @ root.T, mean, ma)}), oracle)
+    if q:
+        ar, ma = (np.linalg.inv(root) @ lags @ root for lags in (ar, ma))
+    part = dsx.VectorAutoregression(ar, root @ root.T, mean, ma, standardized=bool(q))
+    agree(dsx.structural({"economy": part}), oracle)
 
 
 def test_two_dynamic_factors_with_serial_errors_and_gaps():
@@ -125,10 +128,9 @@ def test_several_series_with_correlated_shocks_are_a_dense_gaussian():
     dynamics = dsx.structural(parts, [0.3, 0.5], sensor_names=["realgdp", "realcons"])
     result = run(dynamics, table, dsx.Filter())
     later = np.maximum(times[:, None] - times, 0)
-    gaps = [
-        [correlation[i, j] / (1 - a * b) * a**later * b**later.T for j, b in enumerate(ar)] for i, a in enumerate(ar)
-    ]
-    cov = np.block(gaps) + np.kron(correlation * np.outer([0.2, 0.4], [0.2, 0.4]), earlier)
+    gaps = np.kron(correlation / (1 - np.outer(ar, ar)), np.ones((8, 8)))
+    gaps *= np.block([[a**later * b**later.T for b in ar] for a in ar])
+    cov = gaps + np.kron(correlation * np.outer([0.2, 0.4], [0.2, 0.4]), earlier)
     cov += np.kron(np.diag([0.09, 0.25]), np.eye(8)) + np.kron(np.diag([0, 1]), np.exp(-apart / 2))
     change = np.kron(np.eye(2), np.diff(np.eye(8), axis=0))
     expected = stats.multivariate_normal.logpdf(change @ table.to_numpy().T[::-1].ravel(), cov=change @ cov @ change.T)
@@ -216,19 +218,31 @@ def test_a_prior_on_numbers_is_uniform_over_the_stationary_region():
 
 
 def test_a_prior_on_matrices_covers_the_stationary_region_once():
-    law = dsx.StationaryCoefficients(3, size=2, scale=2.0)
-    onto, free = dist.biject_to(law.support), 2 * RNG.normal(size=(20, 3, 2, 2))
+    law = dsx.StationaryCoefficients(3, size=2)
+    onto, free = dist.biject_to(law.support), RNG.normal(size=(20, 3, 2, 2))
     lags = onto(free)
     assert all(sm.tsa.statespace.tools.is_invertible([1, *-own]) for own in np.asarray(lags))
-    close(onto.inv(lags), free, 1e-5)
-    close(
-        law.log_prob(lags) + onto.log_abs_det_jacobian(free, lags), stats.norm.logpdf(free, 0, 2).sum((1, 2, 3)), 1e-5
-    )
+    close(onto.inv(lags), free, 1e-6)
     others = RNG.normal(0, 0.35, (20, 3, 2, 2))
     inside = np.array([sm.tsa.statespace.tools.is_invertible([1, *-own]) for own in others])
     assert 3 < inside.sum() < 17
     assert (np.isfinite(law.log_prob(others)) == inside).all()
     close(onto(onto.inv(others))[inside], others[inside])
+
+
+def test_partial_autocorrelation_matrices_are_uniform():
+    def partial(free):
+        values, axes = np.linalg.eigh(np.eye(2) + free @ free.mT)
+        return axes / np.sqrt(values[..., None, :]) @ axes.mT @ free
+
+    law = dsx.StationaryCoefficients(1, size=2)
+    onto, free = dist.biject_to(law.support), RNG.normal(size=(1, 2, 2))
+    slopes = differences(lambda flat: partial(flat.reshape(2, 2)).ravel(), free.ravel())
+    close(onto.log_abs_det_jacobian(free, None), np.linalg.slogdet(slopes)[1], 1e-6)
+    norms = np.linalg.norm(RNG.uniform(-1, 1, (40_000, 2, 2)), 2, (1, 2))
+    close(law.log_prob(np.zeros((1, 2, 2))), -np.log(16 * (norms < 1).mean()), 0.01)
+    drawn = partial(np.asarray(jax.jit(lambda: onto.inv(law.sample(KEY, (2000,))))())[:, 0])
+    assert stats.ks_2samp(np.linalg.norm(drawn, 2, (1, 2)), norms[norms < 1]).pvalue > 0.01
 
 
 def test_drawn_coefficients_that_are_not_stationary_are_impossible():

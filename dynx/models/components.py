@@ -445,7 +445,8 @@ def structural(
     def observe(x: Array, u: Control, t: Real) -> SensorLaws:
         total = jnp.stack([jnp.ravel(named[name].share(own, u)) for name, own in states(x).items()]).sum(0)
         total = total[0] if len(sensors) == 1 else total
-        law = observation(total) if observation else dist.Normal(total, scale)
+        # NumPyro would refuse a scale of zero.
+        law = observation(total) if observation else dist.Normal(total, scale, validate_args=False)
         return law if sensor_names is None else _named(law, sensors)
 
     reports = {}

@@ -38,7 +38,7 @@ def check_stationary(name: str, coefficients: Numbers, cure: str, width: int = 1
     """Refuse written coefficients that are not stationary. JAX's arrays may be a sampler's, and give `-inf` later."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(coefficients)):
         return
-    lags = as_array(coefficients).reshape(-1, width, width)
+    lags = np.asarray(as_array(coefficients)).reshape(-1, width, width)
     if not np.isfinite(lags).all():
         raise ValueError(f"{name} must be finite, got {coefficients}.")
     if len(lags) and (modulus := abs(np.linalg.eigvals(_companion(lags))).max()) > 1 - _UNIT_ROOT:
@@ -108,7 +108,7 @@ def _to_free_matrices(lags: Array) -> Array:
     identity = jnp.eye((order + 1) * width)
     slope = _companion(jnp.concatenate([lags, jnp.zeros_like(lags[:1])]))
     shocks = identity[:, :width] @ identity[:width]
-    mean, cov = stationary_moments(LinearStep(slope - identity, jnp.zeros(len(identity)), shocks))
+    mean, cov = stationary_moments(LinearStep(jnp.asarray(slope - identity), jnp.zeros(len(identity)), shocks))
     free = []
     for lag in range(1, order + 1):
         # The factor of (the values between, the earliest, the latest) ends in F L⁻¹ A and F L⁻¹, for some F.

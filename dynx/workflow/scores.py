@@ -89,7 +89,7 @@ def energy_score(draws: Numbers, outcomes: Table, *, over_time: bool = False) ->
         return np.linalg.norm(errors, axis=1).mean() - apart / len(errors) ** 2 / 2
 
     scores = np.array(list(map(score, values.reshape(-1, *truth.shape).swapaxes(0, 1), truth)))
-    return scores[0] if over_time else scores
+    return scores.reshape(()) if over_time else scores
 
 
 def log_score(forecast: Estimates, outcomes: Table) -> np.ndarray:

@@ -14,6 +14,7 @@ for name in sys.argv[1:] or [
     "fits",
     "guided",
     "linear",
+    "time_series",
     "nonlinear",
     "ode",
     "stiff",

@@ -21,7 +21,7 @@ from dynx.data.record import Record
 from dynx.data.stepping import Stepping
 from dynx.data.timeline import Timeline
 from dynx.effects.controls import read_controls
-from dynx.effects.data_checks import shape_inputs
+from dynx.effects.data_checks import check_differences, shape_inputs
 from dynx.effects.events import place_events, read_events
 from dynx.effects.filter_noise import fresh_filter_key
 from dynx.effects.observations import match_observations, read_observations
@@ -138,6 +138,8 @@ def _assemble(site: Site, given: _Given) -> Assembled | None:
         if layout.is_linear and controls is not None and times.ctrl is not None:
             controls = with_slopes(times.ctrl, controls.astype(float))
         seen = match_observations(site, obs, times.obs, system.observation, plates, is_panel=any(ranks.values()))
+        if site.previous is None:
+            check_differences(model, seen.values)
         data = _Data(
             times=times,
             stepping=choose_stepping(site, model, system, times),

@@ -30,7 +30,8 @@ _INVALID = (
 )
 _NO_START = (
     "The initial condition is NaN. If it is Stationary(), the model is not stable; if SteadyState, the drift never "
-    "comes to rest from its start. Use Diffuse(dim), a distribution or an array."
+    "comes to rest from its start. Use Diffuse(dim), a distribution or an array. "
+    "In dsx.structural, a part's coefficients are not stationary: draw them from StationaryCoefficients."
 )
 _NOTHING_COUNTED = (
     "The first data cannot come from the start, at which the accumulators have counted nothing yet. "

@@ -1,5 +1,6 @@
 """What a scientist declares: states, evolutions, observations and priors."""
 
+from dynx.models.arima import ARIMA, VectorAutoregression
 from dynx.models.components import Autoregression, Cycle, Level, Regression, Seasonal, Trend, structural
 from dynx.models.dynamical import DynamicalModel, MarkovRegimes, batched
 from dynx.models.evolutions import ContinuousTimeStateEvolution, DiscreteTimeStateEvolution, SecondOrderStateEvolution
@@ -12,16 +13,19 @@ from dynx.models.gaussian_parts import (
     LinearGaussianStateEvolution,
 )
 from dynx.models.hidden_markov import HMM
+from dynx.models.lag_coefficients import InvertibleCoefficients, StationaryCoefficients
 from dynx.models.lti import LTI_continuous, LTI_discrete
+from dynx.models.multivariate import Correlated, Factors
 from dynx.models.priors import IntegratedWiener, Matern, Periodic
 from dynx.models.starts import Diffuse, Stationary, SteadyState
 from dynx.models.triggers import Trigger
 
 __all__ = [
-    "HMM", "Autoregression", "ContinuousTimeStateEvolution", "Cycle", "Diffuse", "DiracDeltaObservation",
-    "DiscreteTimeStateEvolution",
-    "DynamicalModel", "FactoredNormal", "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener",
+    "ARIMA", "HMM", "Autoregression", "ContinuousTimeStateEvolution", "Correlated", "Cycle", "Diffuse",
+    "DiracDeltaObservation", "DiscreteTimeStateEvolution",
+    "DynamicalModel", "FactoredNormal", "Factors", "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener",
+    "InvertibleCoefficients",
     "LTI_continuous", "LTI_discrete", "Level", "LinearGaussianObservation", "LinearGaussianStateEvolution",
     "MarkovRegimes", "Matern", "Periodic", "Regression", "Seasonal", "SecondOrderStateEvolution", "Stationary",
-    "SteadyState", "Trend", "Trigger", "batched", "structural",
+    "StationaryCoefficients", "SteadyState", "Trend", "Trigger", "VectorAutoregression", "batched", "structural",
 ]  # fmt: skip

@@ -36,7 +36,7 @@ _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate", "adapt
 _SAMPLE = ["chain", "draw"]
 
 
-def _read_draws(source: MCMC | Mapping[str, object]) -> tuple[dict[str, Array], tuple[int, ...]]:
+def read_draws(source: MCMC | Mapping[str, object]) -> tuple[dict[str, Array], tuple[int, ...]]:
     """The draws along one axis, and the numbers of chains and of draws in each."""
     is_run = isinstance(source, MCMC)
     draws = as_arrays(source.get_samples(group_by_chain=True) if isinstance(source, MCMC) else source)
@@ -121,7 +121,7 @@ def to_arviz(
     import arviz as az
     import xarray as xr
 
-    draws, shape = _read_draws(mcmc_or_draws)
+    draws, shape = read_draws(mcmc_or_draws)
     key = jax.random.key(0) if rng_key is None else rng_key
     bound = BoundModel(model, args, kwargs)
     with progress("to_arviz", "draws", math.prod(shape), show=progress_bar) as bar:

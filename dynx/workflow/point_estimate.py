@@ -1,7 +1,7 @@
 """Maximum-likelihood and MAP estimates of any NumPyro model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -44,6 +44,7 @@ class FitResult:
         log_likelihood: The log-likelihood at the estimate.
         approximation: What the check of an approximate method found: `"passed"`, `"corrected"` or
             `"inconclusive"`. `None` if nothing was checked.
+        _spread: The Gaussian about the estimate, over all of `params` as one vector, which `errors_of` reads.
 
     Examples:
         >>> estimate = dsx.FitResult({"level": np.array(3.0)}, {"level": np.array(0.5)}, log_likelihood=-10.7)
@@ -56,6 +57,20 @@ class FitResult:
     standard_errors: dict[str, Any]
     log_likelihood: float
     approximation: str | None = None
+    _spread: Minimum | None = field(default=None, repr=False, compare=False)
+
+    def errors_of(self, function: Callable[[dict[str, Any]], Array]) -> np.ndarray:
+        """The standard errors of `function(params)`, an array that JAX can differentiate, by the delta method."""
+        if self._spread is None:
+            raise ValueError("This estimate holds no curvature. Use one that dsx.fit returned.")
+        with jax.enable_x64(True):
+            point, unravel = ravel_pytree(as_arrays(self.params))
+
+            def slope(axis: Array) -> Array:
+                return jax.jvp(lambda flat: function(unravel(flat)), (point,), (axis,))[1]
+
+            slopes = np.asarray(jax.lax.map(slope, self._spread.axes.T))
+        return _standard_errors(np.moveaxis(slopes, 0, -1), self._spread.stds)
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each number."""
@@ -199,17 +214,17 @@ def fit(
             )
         best = point_at(minimum.point)
         flat_params, unravel_params = ravel_pytree(best.params)
-        flat_errors = _standard_errors(lambda flat: np.asarray(ravel_pytree(point_at(flat).params)[0]), minimum)
-        errors = unravel_params(jnp.asarray(flat_errors, flat_params.dtype))
+        steps = np.full(len(minimum.point), _CONSTRAINT_STEP)
+        slopes = central_differences(lambda x: np.asarray(ravel_pytree(point_at(x).params)[0]), minimum.point, steps)
+        spread = Minimum(np.asarray(flat_params), slopes @ minimum.axes, minimum.stds)
+        errors = unravel_params(jnp.asarray(_standard_errors(spread.axes, spread.stds), flat_params.dtype))
     params, errors = jax.device_get((best.params, errors))
     params = jax.tree.map(lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, params)
-    return FitResult(params, errors, float(best.log_likelihood) - error, verdict)
+    return FitResult(params, errors, float(best.log_likelihood) - error, verdict, spread)
 
 
-def _standard_errors(constrain: Callable[[np.ndarray], np.ndarray], minimum: Minimum) -> np.ndarray:
-    """Those of `constrain(point)`, by the delta method; infinite for an entry that moves along a flat axis."""
-    steps = np.full(len(minimum.point), _CONSTRAINT_STEP)
-    slopes = central_differences(constrain, minimum.point, steps) @ minimum.axes
-    moves = abs(slopes) > _LEAST_SLOPE_SHARE * abs(slopes).max(1, keepdims=True)
-    unbounded = moves[:, np.isinf(minimum.stds)].any(1)
-    return np.where(unbounded, np.inf, np.linalg.norm(slopes * np.nan_to_num(minimum.stds, posinf=0.0), axis=1))
+def _standard_errors(slopes: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    """Those of entries with these slopes along independent axes; infinite for one that moves along a flat axis."""
+    moves = abs(slopes) > _LEAST_SLOPE_SHARE * abs(slopes).max(-1, keepdims=True)
+    unbounded = moves[..., np.isinf(stds)].any(-1)
+    return np.where(unbounded, np.inf, np.linalg.norm(slopes * np.nan_to_num(stds, posinf=0.0), axis=-1))

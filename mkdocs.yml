@@ -23,6 +23,7 @@ nav:
   - Events and doses: events.md
   - Control: control.md
   - Tables and panels: data.md
+  - Time series: time-series.md
   - Forecasts and checks: workflow.md
   - Gallery: gallery.md
   - Mathematics and limits: mathematics.md

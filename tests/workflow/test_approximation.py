@@ -11,7 +11,7 @@ from scipy import interpolate, special, stats
 import dynx as dsx
 from dynx.workflow.error_spread import Spread
 from dynx.workflow.importance import moment_matched
-from tests.helpers import ar1_model, close, ode_model, run
+from tests.helpers import KEY, ar1_model, close, ode_model, run
 from tests.oracles.grids import grid_filter
 
 LOGS = np.linspace(-2.0, 0.5, 80)
@@ -167,3 +167,22 @@ def test_regimes_are_checked_against_the_sum_over_their_paths(read):
     found = dsx.to_arviz({"q": np.linspace(0.499, 0.501, 32)}, with_prior(build, y))["approximation"]
     assert found["verdict"] == "passed"
     assert abs(found["error"].mean() - error) < 3 * found["error"].std() / 32**0.5 < 0.1
+
+
+def test_a_fit_is_refused_where_even_the_particles_lose_the_state():
+    """Three states and gaps that are most of a length scale, under an exponential link."""
+    times = 3 * np.arange(60.0)
+
+    def build(q):
+        force = dsx.Matern(1.5, 5.0, 0.9, link=jnp.exp)
+        evolution = dsx.ContinuousTimeStateEvolution(lambda x, u, t, f: f - x / 2, latent_forces={"f": force})
+        return dsx.DynamicalModel(dist.Normal(2.0, 1.0), evolution, lambda x, u, t: dist.Normal(x, q))
+
+    y = dsx.simulate(build(0.1), rng_key=KEY, predict_times=times).observations[0]
+
+    @dsx.ODEFilter()
+    def model():
+        dsx.sample("f", build(numpyro.sample("q", dist.LogNormal())), obs_times=times, obs_values=y)
+
+    with pytest.raises(ValueError, match=r"ODEFilter at 'f'.*LatentPath"):
+        dsx.to_arviz({"q": np.geomspace(0.1, 0.6, 40)}, model)

@@ -29,7 +29,7 @@ FEWEST_DRAWS = 10
 _FIRST_DRAWS = 32
 _MOST_DRAWS = 256
 # The particle filters to try in turn, by their size and whether they are guided. A guide can mislead.
-_FILTERS = ((64, True), (512, True), (512, False), (4096, True))
+_FILTERS = ((64, True), (512, True), (512, False), (4096, True), (4096, False))
 # After the first, none is tried that would move its particles more often than this at one draw: about a second.
 _MOST_MOVES = 10**7
 # A correction weights as many draws as this many moves allow, and at least the second number of them.
@@ -55,6 +55,8 @@ _SLIGHT_NOISE = 0.4
 _HOPELESS = 3.0
 # One that varies by more than this is too large to let through, even if the check is too noisy to correct it.
 _GRAVE = 1.0
+# So is one of this much in each row, whether or not it can be seen to vary. A sound method has a fifth of it.
+_GROSS_PER_ROW = 0.05
 
 
 class Check(NamedTuple):
@@ -202,6 +204,12 @@ class Checker:
                 return check
             if sure.std > _GRAVE:
                 raise self._refusal(sure, check.weights)
+        rows = sum(np.size(result.step_log_likelihood) for result in self._sites.values())
+        if (too_low := np.median(sample.excess.pooled)) > _HOPELESS + _GROSS_PER_ROW * rows:
+            raise ValueError(
+                f"The log-likelihood of {self._subject()} is at least {too_low:.0f} too low, and particles are too "
+                f"noisy to correct it. {self._cure()}"
+            )
         found = f"estimate it only to ±{spread.noise:.2g}" if np.isfinite(spread.noise) else "give no estimate of it"
         warnings.warn(
             f"The likelihood of {self._subject()} is approximate and could not be checked: particles {found}. "
@@ -212,20 +220,19 @@ class Checker:
 
     def _first_samples(self) -> Iterator[tuple[Reference, _Sample]]:
         """Ever larger filters, each with steps that are short enough, and their estimates at the first few draws."""
-        refinement = 1
-        can_guide = True
+        refinement: int | None = 1
         steps = 0.0
         for n_particles, guided in _FILTERS:
-            while (can_guide or not guided) and n_particles * steps <= _MOST_MOVES:
-                reference = Reference(n_particles, guided=guided, refinement=refinement)
+            while (refinement or not guided) and n_particles * steps <= _MOST_MOVES:
+                reference = Reference(n_particles, guided=guided, refinement=refinement or 1, splits=bool(refinement))
                 sample = self._sample(reference, range(_FIRST_DRAWS))
                 coarseness = np.nan_to_num(sample.excess.coarseness, nan=_MOST_CUT)
-                if (needed := np.quantile(coarseness, _ACCURATE_SHARE)) <= 1:
+                if refinement is None or (needed := np.quantile(coarseness, _ACCURATE_SHARE)) <= 1:
                     steps = np.nanmax(sample.excess.steps, initial=0.0)
                     yield reference, sample
                     break
-                can_guide = refinement < _MOST_REFINEMENT
-                refinement = min(math.ceil(refinement * min(_SPARE_CUT * needed, _MOST_CUT)), _MOST_REFINEMENT)
+                finer = min(math.ceil(refinement * min(_SPARE_CUT * needed, _MOST_CUT)), _MOST_REFINEMENT)
+                refinement = finer if finer > refinement else None
 
     def _sample(self, reference: Reference, places: range, points: np.ndarray | None = None) -> _Sample:
         """At these places among the shuffled draws, which start again if they run out; moved to `points`, if given."""
@@ -279,7 +286,7 @@ class Checker:
     def _cure(self) -> str:
         systems = [result.problem.family.abstract for result in self._sites.values()]
         is_small = all(system.size <= 2 for system in systems)
-        methods = f"{'Filter(GridConfig()), ' * is_small}LatentPath(), or Filter(PFConfig(guided=True)) with PMMH"
+        methods = f"{'Filter(GridConfig()), ' * is_small}LatentPath(), or Filter(PFConfig()) with PMMH"
         if any(system.regimes for system in systems):
             methods = "Filter(PFConfig()) with PMMH, and make the regime a state that the step draws"
         return f"Use {methods}. correct=False skips this check."

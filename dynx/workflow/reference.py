@@ -18,6 +18,7 @@ from dynx.filters.backward_sampling import sample_backward
 from dynx.filters.cloud import Cloud
 from dynx.filters.discrete.hmm import HMMConfig
 from dynx.filters.grid.config import GridConfig
+from dynx.filters.guided.filter import GuidedModel, Sweep
 from dynx.filters.linear.config import KFConfig
 from dynx.filters.particle import PFConfig
 from dynx.filters.paths.known import KnownPath
@@ -73,9 +74,11 @@ class Reference(PFConfig):
 
     Attributes:
         replaced: The filter whose place it takes as a smoother.
+        splits: Whether the guided filter's steps serve. If not, the particles are the transition's own draws.
     """
 
     replaced: FilterConfig | None = None
+    splits: bool = True
 
     def start(self, system: System, series: Series) -> Cloud:
         return super().start(system, _for_particles(series, system, self.replaced))
@@ -86,19 +89,27 @@ class Reference(PFConfig):
     def _blind(self) -> PFConfig:
         return PFConfig(_MORE_IF_BLIND * self.n_particles)
 
+    def guided_model(self, system: System, series: Series) -> GuidedModel | None:
+        """Blind particles take the guided ones' steps too, which cost a tenth of an SDE's own."""
+        model = GuidedModel.of(system, series, self.refinement) if self.splits and not system.regimes else None
+        return model if self.guided or model is None else model.unguided()
+
+    def _sweep(self, model: GuidedModel) -> Sweep:
+        return model.sweep(self.n_particles * (1 if self.guided else _MORE_IF_BLIND), self.ess_threshold, self.seed)
+
     def smooth(self, system: System, series: Series) -> Posterior:  # type: ignore[override]
         if system.regimes and self.replaced:
             return self.replaced.smooth(system, series)
         series = _for_particles(series, system, self.replaced)
         if model := self.guided_model(system, series):
-            return model.sweep(self.n_particles, self.ess_threshold, self.seed).paths(series, self.seed)
+            return self._sweep(model).paths(series, self.seed)
         last, clouds = self._blind().run(system, series, lambda predicted, updated, _: updated)
         return sample_backward(system, series, last, clouds, self.seed, proposals=1)
 
     def of_series(self, run: Run, key: Array) -> Estimates:
         """The estimates for one series."""
         run = run._replace(series=_for_particles(run.series, run.system, run.config))
-        model = None if run.system.regimes else self.guided_model(run.system, run.series)
+        model = self.guided_model(run.system, run.series)
 
         def replicate(key: Array) -> Array:
             series = run.series.replace(key=key)
@@ -107,12 +118,12 @@ class Reference(PFConfig):
                 return regime_particles.log_likelihood(run.system, series, count)
             if model is None:
                 return self._blind().log_likelihood(run.system, series)
-            return model._replace(series=series).sweep(self.n_particles, self.ess_threshold, self.seed).log_likelihood
+            return self._sweep(model._replace(series=series)).log_likelihood
 
         values = lax.map(replicate, jax.random.split(jax.random.fold_in(key, run.series.key[0]), REPLICATES))
         pooled = jax.nn.logsumexp(values) - math.log(REPLICATES)
-        blind_steps = _MORE_IF_BLIND * (_BLIND_STEPS if run.system.transition.cuts_gaps else 1)
-        steps = jnp.asarray(float(run.series.length * (blind_steps if model is None else model.stages.length)))
+        per_row = model.stages.length if model else _BLIND_STEPS if run.system.transition.cuts_gaps else 1
+        steps = jnp.asarray(float(run.series.length * per_row * (1 if model and self.guided else _MORE_IF_BLIND)))
         return Estimates(values, pooled, jnp.zeros(()) if model is None else model.guide.coarseness, steps)
 
     def at_draws(

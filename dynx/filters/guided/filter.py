@@ -72,6 +72,11 @@ class GuidedModel(NamedTuple):
         assert frozen_stages is not None
         return cls(system, series, stages, start, find_guide(frozen_system, frozen_series, frozen_stages, frozen_start))
 
+    def unguided(self) -> "GuidedModel":
+        """The same steps with flat lookaheads, which no poor guide can lead astray."""
+        before, after = jax.tree.map(jnp.zeros_like, (self.guide.before, self.guide.after))
+        return self._replace(guide=self.guide._replace(before=before, after=after))
+
     def sweep(self, count: int, ess_threshold: float, seed: int) -> Sweep:
         """A run of `count` particles."""
 

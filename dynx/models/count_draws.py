@@ -89,3 +89,34 @@ def _by_rejection(key: Array, rate: Array, wanted: Array) -> Array:
         return k, in_squeeze | ~wanted | (is_possible & (log_hat <= k * jnp.log(rate) - rate - lax.lgamma(k + 1)))
 
     return _until_accepted(key, propose, rate)
+
+
+def binomial(key: Array, count: Array, chance: Array) -> Array:
+    """Binomial draws as floats; NaN for a count that is not a whole number from zero up, or a chance outside [0, 1]."""
+    count, chance = jnp.broadcast_arrays(*lax.stop_gradient((jnp.asarray(count, float), jnp.asarray(chance, float))))
+    is_valid = _is_usable(count) & (count == jnp.floor(count)) & (chance >= 0) & (chance <= 1)
+    drawn = jax.random.binomial(key, jnp.where(is_valid, count, 0.0), jnp.where(is_valid, chance, 0.0))
+    return jnp.where(is_valid, drawn, jnp.nan)
+
+
+def multinomial(key: Array, count: Array, weights: Array) -> Array:
+    """`count` trials shared out in proportion to `weights`, `(..., K)`, by a binomial draw for each but the last."""
+    weights = lax.stop_gradient(jnp.asarray(weights, float))
+    later = lax.cumsum(weights, weights.ndim - 1, reverse=True)
+    chances = jnp.where(_is_usable(weights).all(-1, keepdims=True), jnp.where(later > 0, weights / later, 0.0), jnp.nan)
+    left = jnp.where(jnp.isnan(chances[..., 0]), jnp.nan, lax.stop_gradient(jnp.asarray(count, float)))
+    shares = []
+    for k in range(weights.shape[-1] - 1):
+        shares.append(binomial(jax.random.fold_in(key, k), left, chances[..., k]))
+        left -= shares[-1]
+    return jnp.stack([*shares, left], -1)
+
+
+def competing_risks(key: Array, count: Array, hazards: Array) -> Array:
+    """How many of `count` leave by each of K ways, pomp's Euler-multinomial draw.
+
+    `hazards`, `(..., K)`, are each way's rate for one individual times the step's length. Each individual leaves
+    with the chance 1 - exp(-Σ hazards), by a way that is chosen in proportion to them.
+    """
+    leaving = binomial(jax.random.fold_in(key, hazards.shape[-1]), count, -jnp.expm1(-hazards.sum(-1)))
+    return multinomial(key, leaving, hazards)

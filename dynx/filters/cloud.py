@@ -10,6 +10,7 @@ from jax import Array, lax
 from dynx.aliases import Tree
 from dynx.gaussian.algebra import Gaussian
 from dynx.runtime.lanes import map_lanes
+from dynx.runtime.split_mix import fold_in
 from dynx.system.scores import only_derivative, scored_draw
 from dynx.system.series import Step
 from dynx.system.system import System
@@ -33,6 +34,11 @@ class Purpose(enum.IntEnum):
 def row_keys(step: Step, seed: int, purpose: Purpose, count: int = 1) -> Array:
     """`count` keys that no other row, seed or purpose has."""
     return jax.random.split(jax.random.fold_in(step.key, _STREAMS_PER_SEED * seed + purpose), count)
+
+
+def move_key(step: Step, seed: int) -> Array:
+    """The key into which each particle folds its number, for the key of its move."""
+    return fold_in(step.key, _STREAMS_PER_SEED * seed + Purpose.MOVE)
 
 
 class Cloud(NamedTuple):

@@ -8,6 +8,7 @@ a resampled particle keeps the derivative of its old weight. A draw that cannot 
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,11 +16,12 @@ from jax import Array, lax
 from dynx.aliases import Tree
 from dynx.checks import check_count, check_storage
 from dynx.filters.backward_sampling import sample_backward
-from dynx.filters.cloud import Cloud, Purpose, can_defer, draw_start, resample_if_uneven, row_keys
+from dynx.filters.cloud import Cloud, Purpose, can_defer, draw_start, move_key, resample_if_uneven, row_keys
 from dynx.filters.discrete.chain import log_normalize
 from dynx.filters.guided.filter import GuidedModel, Sweep
 from dynx.filters.posterior import Mixture, Paths
 from dynx.filters.protocol import FilterConfig, Keep, Kept, changes_steps
+from dynx.filters.stretches import terms_by_stretches
 from dynx.gaussian.algebra import Gaussian, gain, marginalize
 from dynx.gaussian.factors import attach_derivative, diagonal
 from dynx.gaussian.linearization import Taylor
@@ -27,7 +29,9 @@ from dynx.gaussian.noise import standard_normal
 from dynx.models.moments import moments
 from dynx.runtime.lanes import map_lanes
 from dynx.runtime.loops import anywhere, select
-from dynx.system.series import Series, Step
+from dynx.runtime.split_mix import fold_in
+from dynx.staging.leaves import is_perturbed, partition
+from dynx.system.series import Series, Step, is_complete
 from dynx.system.system import System
 
 # A spread is carried exactly while the transition's noise would need more steps than this to match it.
@@ -107,6 +111,11 @@ class PFConfig(FilterConfig[Cloud]):
         model = self.guided_model(system, series)
         return blind() if model is None else self._guided_or_blind(model, lambda sweep: sweep.log_likelihood, blind)
 
+    def log_likelihoods(self, system: System, series: Series) -> Array:
+        if series.complete or system.transition.is_additive or changes_steps(self, PFConfig):
+            return super().log_likelihoods(system, series)
+        return _terms_of_steps(self._blind(), system, series)
+
     def run(self, system: System, series: Series, keep: Keep[Cloud, Kept]) -> tuple[Cloud, Kept]:
         return self._blind().run(system, series, keep) if self.guided else super().run(system, series, keep)
 
@@ -148,7 +157,6 @@ class PFConfig(FilterConfig[Cloud]):
             key, state.particles, state.log_weights, self.ess_threshold
         )
         pending = self._nothing_pending(system)
-        keys = row_keys(step, self.seed, Purpose.MOVE, count).T
         if transition.is_additive:
             if can_defer(system):
                 noise = marginalize(state.pending, transition.tangent(pending.mean, step.move)).squared()
@@ -157,6 +165,7 @@ class PFConfig(FilterConfig[Cloud]):
             pending = noise._replace(mean=pending.mean)
             particles = map_lanes(lambda x: transition.law(x, step.move).mean)(particles)
         else:
+            keys = fold_in(move_key(step, self.seed), jnp.arange(count))
             particles, scores = map_lanes(lambda key, x: transition.scored_draw(key, x, step.move))(keys, particles)
             log_weights += scores
         return Cloud(particles, log_weights, ancestors, pending)
@@ -185,26 +194,33 @@ class PFConfig(FilterConfig[Cloud]):
             refreshed = _STEPS_TO_REFRESH * system.transition.law(pending.mean, step.move).variance
             is_wide = (diagonal(pending.cov) > refreshed).any()
             pending, deferred = select(is_wide, (deferred, pending), (pending, deferred))
-        root = attach_derivative(pending.factor, pending.cov)
-        key = row_keys(step, self.seed, Purpose.PENDING_NOISE)[0]
-        particles += root @ standard_normal(key, particles.shape).astype(float)
-        if not observation.is_linear:
-            log_densities = map_lanes(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
-        # A particle for which the model is not defined has no weight, unless that holds for all.
-        undefined = jnp.isnan(log_densities)
-        log_weights, log_density = log_normalize(
-            state.log_weights + jnp.where(undefined & ~undefined.all(), -jnp.inf, log_densities)
-        )
+
+        def with_noise() -> Array:
+            root = attach_derivative(pending.factor, pending.cov)
+            key = row_keys(step, self.seed, Purpose.PENDING_NOISE)[0]
+            return particles + root @ standard_normal(key, particles.shape).astype(float)
+
+        def weigh() -> Array:
+            if observation.is_linear:
+                return log_densities
+            return map_lanes(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
+
+        # Other transitions draw their own noise, so only a Gaussian start leaves any.
+        is_additive = system.transition.is_additive
+        particles = with_noise() if is_additive else lax.cond((pending.cov != 0).any(), with_noise, lambda: particles)
+        nothing = jnp.zeros(self.n_particles)
+        log_densities = weigh() if is_complete(step.seen) else lax.cond(step.seen.any(), weigh, lambda: nothing)
+        log_weights, log_density = _normalized_without(jnp.isnan(log_densities), state.log_weights + log_densities)
         return Cloud(particles, log_weights, state.ancestors, deferred), log_density
 
     def marginal(self, system: System, state: Cloud) -> Mixture:
-        weights = jnp.exp(state.log_weights)
+        weights = jnp.exp(_defined(state).log_weights)
         return Mixture(weights, jnp.where(weights == 0, 0.0, state.particles).T, state.pending.cov[None])
 
     def smooth(self, system: System, series: Series) -> Paths:
         def blind() -> Paths:
             last, clouds = self.run(system, series, lambda predicted, updated, _: updated)
-            return sample_backward(system, series, last, clouds, self.seed)
+            return sample_backward(system, series, _defined(last), clouds, self.seed)
 
         def as_many() -> Paths:
             paths = blind().paths
@@ -214,3 +230,33 @@ class PFConfig(FilterConfig[Cloud]):
         if model is None:
             return blind()
         return self._guided_or_blind(model, lambda sweep: sweep.paths(series, self.seed), as_many)
+
+
+def _normalized_without(undefined: Array, log_weights: Array) -> tuple[Array, Array]:
+    """`log_normalize`. A particle for which the model is not defined has no weight, unless that holds for all."""
+    return log_normalize(jnp.where(undefined & ~undefined.all(), -jnp.inf, log_weights))
+
+
+def _defined(cloud: Cloud) -> Cloud:
+    """Without the particles that are NaN. They keep their weight until the next data, whose density counts the loss."""
+    return cloud._replace(log_weights=_normalized_without(jnp.isnan(cloud.particles).any(0), cloud.log_weights)[0])
+
+
+def _terms_by_rows(config: PFConfig, system: System, series: Series) -> Array:
+    return FilterConfig.log_likelihoods(config, system, series)
+
+
+@jax.custom_jvp
+def _terms_of_steps(config: PFConfig, system: System, series: Series) -> Array:
+    """`_terms_by_rows`, by a quicker way for as long as no derivative is taken."""
+    terms = terms_by_stretches(config, system, series, config.seed, config.ess_threshold)
+    return _terms_by_rows(config, system, series) if terms is None else terms
+
+
+def _terms_jvp(primals: tuple[PFConfig, System, Series], tangents: Tree) -> tuple[Array, Array]:
+    chosen = list(map(is_perturbed, jax.tree.leaves(tangents)))
+    moving, rebuild = partition(primals, chosen)
+    return jax.jvp(lambda leaves: _terms_by_rows(*rebuild(leaves)), [moving], [partition(tangents, chosen)[0]])
+
+
+_terms_of_steps.defjvp(_terms_jvp, symbolic_zeros=True)

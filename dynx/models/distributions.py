@@ -13,13 +13,14 @@ from dynx.aliases import Numbers, Tree
 from dynx.checks import as_array, batch_hint, check_entries, holds_arrays, is_traced, nonnegative
 from dynx.gaussian.algebra import LOG_2PI, Conditional, Gaussian, log_density
 from dynx.gaussian.factors import checked
-from dynx.models.count_draws import poisson, standard_gamma
+from dynx.models.count_draws import binomial, multinomial, poisson, standard_gamma
 from dynx.models.counts import negative_binomial_log_prob
 from dynx.models.factored_normal import DiagonalNormal, FactoredNormal, PointMass
-from dynx.models.moments import CATEGORICAL, MULTINOMIAL, SAME_DRAWS, base_of, moments
+from dynx.models.moments import CATEGORICAL, SAME_DRAWS, base_of, moments
 from dynx.models.side_by_side import SideBySide, stretches
 from dynx.models.supports import has_valid_parameters, in_support, valid_entries
 from dynx.models.tails import has_tails, log_tail
+from dynx.runtime.split_mix import fold_in
 from dynx.staging.staged import stage
 from dynx.staging.undefined import differentiable_if, skipping_undefined
 
@@ -156,25 +157,37 @@ def _sample(law: dist.Distribution, key: Array) -> Array:
         return _sample(law.base_dist, key)
     if isinstance(law, dist.IntervalCensoredDistribution):
         return jnp.repeat(law.sample(key), 2)  # NumPyro draws the value itself, which is both of its bounds
-    if type(law).sample is dist.Poisson.sample:
-        return poisson(key, jnp.broadcast_to(jnp.asarray(law.rate, float), law.shape()))
-    if type(law).sample is dist.GammaPoisson.sample:
-        key, gamma_key = jax.random.split(key)
-        concentration = jnp.broadcast_to(jnp.asarray(law.concentration, float), law.shape())
-        return poisson(key, standard_gamma(gamma_key, concentration) / law.rate)
-    if type(law).sample in (dist.BinomialProbs.sample, dist.BinomialLogits.sample):
-        # NumPyro indexes a table with the total, which as a state is a real number.
-        return jax.random.binomial(key, jnp.asarray(law.total_count, float), lax.stop_gradient(law.probs), law.shape())
-    if isinstance(law, MULTINOMIAL) and is_traced(law.total_count):
-        # NumPyro draws the trials one by one, so it must know how many there are.
-        key, shares_key = jax.random.split(key)
-        has_random_shares = isinstance(law, dist.DirichletMultinomial)
-        shares = jax.random.dirichlet(shares_key, law.concentration) if has_random_shares else law.probs
-        return jax.random.multinomial(key, jnp.asarray(law.total_count, float), lax.stop_gradient(shares))
+    if (value := _own_sample(law, key, law.shape())) is not None:
+        return value
     try:
         return law.sample(key)
     except NotImplementedError:
         raise ValueError(f"This needs draws of {type(law).__name__}, which has none. Give it a `sample`.") from None
+
+
+def _own_sample(law: dist.Distribution, key: Array, shape: tuple[int, ...]) -> Array | None:
+    """Draws of this shape, if the law is one of those for which dynx has a faster way than NumPyro."""
+
+    def each(parameter: Numbers) -> Array:
+        return jnp.broadcast_to(jnp.asarray(parameter, float), shape)
+
+    method = type(law).sample
+    if method in (dist.ExpandedDistribution.sample, dist.Independent.sample):
+        return _own_sample(law.base_dist, key, shape)
+    if method is dist.Poisson.sample:
+        return poisson(key, each(law.rate))
+    if method is dist.Gamma.sample:
+        return standard_gamma(key, each(law.concentration)) / law.rate
+    if method is dist.GammaPoisson.sample:
+        return poisson(fold_in(key, 1), standard_gamma(fold_in(key, 0), each(law.concentration)) / law.rate)
+    if method in (dist.BinomialProbs.sample, dist.BinomialLogits.sample):
+        return binomial(key, law.total_count, each(law.probs))
+    if method in (dist.MultinomialProbs.sample, dist.MultinomialLogits.sample):
+        return multinomial(key, law.total_count, each(law.probs))
+    if method is dist.DirichletMultinomial.sample and is_traced(law.total_count):
+        # NumPyro draws the trials one by one, so it must know how many there are.
+        return multinomial(fold_in(key, 1), law.total_count, jax.random.dirichlet(key, each(law.concentration)))
+    return None
 
 
 def log_prob_terms(law: dist.Distribution, value: Array, seen: Array | None = None) -> Array:

@@ -6,15 +6,17 @@ one lies in memory, or is a formula that is worked out inside the loop of whatev
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dynx.native.memory import Block
-from dynx.native.scalars import Scalar, instruction, join_lanes, llvm_type
+from dynx.native.scalars import Scalar, compare, instruction, join_lanes, llvm_type, select
 
 Shape = tuple[int, ...]
 View = Callable[[np.ndarray], np.ndarray]
@@ -48,6 +50,11 @@ class Place:
     lanes: int = 1
     is_flat: bool = False
     known: dict[Array, Scalar] = field(default_factory=dict)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the index is constant."""
+        return all(i.value is not None for i in self.index)
 
 
 @dataclass(eq=False)
@@ -93,12 +100,27 @@ class Small(Array):
         """Whether every entry is known."""
         return all(entry.value is not None for entry in self.entries.flat)
 
+    def _candidates(self, place: Place) -> Iterator[tuple[Shape, Scalar]]:
+        """Each index that a place may be, and whether it is."""
+        options = [range(size) if i.value is None else [int(i)] for i, size in zip(place.index, self.shape, strict=True)]
+        for index in itertools.product(*options):
+            yield index, functools.reduce(Scalar.__and__, [compare("eq", *x) for x in zip(place.index, index, strict=True)])
+
     def at(self, place: Place) -> Scalar:
-        return self.entries.item(tuple(map(int, place.index)))
+        if place.is_known:
+            return self.entries.item(tuple(map(int, place.index)))
+        value = self.entries.flat[0]
+        for index, is_there in self._candidates(place):
+            value = select(is_there, self.entries[index], value)
+        return value
 
     def put(self, place: Place, value: Scalar) -> None:
         """Change an entry of an array that is under construction."""
-        self.entries[tuple(map(int, place.index))] = value
+        if place.is_known:
+            self.entries[tuple(map(int, place.index))] = value
+            return
+        for index, is_there in self._candidates(place):
+            self.entries[index] = select(is_there, value, self.entries[index])
 
 
 @dataclass(eq=False)
@@ -179,6 +201,8 @@ class Buffer(Array):
 
     def at(self, place: Place) -> Scalar:
         code = self.pointer.code
+        if (lanes := max((i.lanes for i in place.index), default=1)) > 1:
+            return join_lanes([self.at(Place([i.lane(lane) for i in place.index])) for lane in range(lanes)])
         pointer, offset, stride = self._locate(place)
         if stride in (0, self.dtype.itemsize):
             return code.load(pointer, offset, self.dtype, place.lanes if stride else 1)

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from dynx.aliases import AnyArray
-from dynx.native import elementwise, ffi, interpreter
+from dynx.native import elementwise, ffi, interpreter, lanes, members
 from dynx.native.arrays import is_small
 from dynx.native.code import TooLargeError
 from dynx.native.expansions import EXPANSIONS, join_words, split_word
@@ -41,9 +41,18 @@ _native_call.multiple_results = True
 _targets: weakref.WeakKeyDictionary[ClosedJaxpr, ffi.Target | None] = weakref.WeakKeyDictionary()
 
 
+def _is_in_use() -> bool:
+    return jax.default_backend() == "cpu" and os.environ.get("DYNX_NATIVE") != "0" and bool(ffi.version())
+
+
+def fills_lanes(count: int) -> bool:
+    """Whether the back end would run this many members of `members.each_member` side by side."""
+    return _is_in_use() and count >= lanes.lane_count()
+
+
 def native(function: Callable[..., Result], *args: object) -> Result:
     """`function(*args)`, with as much of it as pays compiled by LLVM. `DYNX_NATIVE=0` leaves it all to XLA."""
-    if jax.default_backend() != "cpu" or os.environ.get("DYNX_NATIVE") == "0" or not ffi.version():
+    if not _is_in_use():
         return function(*args)
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
     pruned, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
@@ -58,7 +67,7 @@ def _inner_programs(eqn: JaxprEqn) -> list[AnyJaxpr]:
         return [eqn.params[interpreter.CALLS[name]]]
     if name == "custom_linear_solve":
         return [eqn.params["jaxprs"].solve]
-    return list(jaxprs_in_params(eqn.params)) if name in ("scan", "while", "cond") else []
+    return list(jaxprs_in_params(eqn.params)) if name in ("scan", "while", "cond", "each_member") else []
 
 
 def _walk(eqns: Sequence[JaxprEqn], seen: set[int]) -> Iterator[JaxprEqn]:
@@ -197,13 +206,7 @@ def _jvp(
     args: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, jaxpr: ClosedJaxpr
 ) -> tuple[list[Array], list[Array]]:
     """A further derivative, such as a Hessian's, is left to JAX and XLA."""
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-    with jax.enable_x64(True):
-        return jax.jvp(
-            lambda own: jaxpr_as_fun(jaxpr)(*(dict(enumerate(args)) | own).values()),
-            [{i: args[i] for i in moving}],
-            [moving],
-        )
+    return members.jvp_of(jaxpr_as_fun(jaxpr), args, tangents)
 
 
 def _evaluate(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:

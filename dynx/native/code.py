@@ -18,7 +18,11 @@ MOST_INSTRUCTIONS = 400_000
 
 
 class TooLargeError(Exception):
-    """The function has passed `MOST_INSTRUCTIONS`."""
+    """The function has passed its limit of instructions."""
+
+
+class NotInLanesError(Exception):
+    """A program cannot run with a member in each lane, since it needs memory of its own."""
 
 
 @dataclass
@@ -34,7 +38,7 @@ class _Scope:
 class Code:
     """A function of `count` pointers, its `arguments`, under construction. It shares the module of its `caller`."""
 
-    def __init__(self, count: int, caller: "Code | None" = None) -> None:
+    def __init__(self, count: int, caller: "Code | None" = None, most: int | None = None) -> None:
         self._blocks: dict[str, list[Scalar]] = {"entry": []}
         self._scopes = [_Scope("entry", self._blocks["entry"], 0)]
         self._constants: dict[tuple[object, ...], Scalar] = {}
@@ -42,6 +46,7 @@ class Code:
         self._functions: dict[Hashable, str] = caller._functions if caller else {}
         self._effects: list[Scalar] = []
         self._count = 0
+        self._most = most or MOST_INSTRUCTIONS
         self.arguments = [Scalar(self, f"%argument{i}", POINTER) for i in range(count)]
 
     @property
@@ -74,12 +79,21 @@ class Code:
 
     def declare(self, function: str, result: str, arguments: Sequence[str]) -> None:
         """Name a function from outside that has no effects."""
-        if function not in self._globals:
-            self._globals[function] = f"declare {result} @{function}({', '.join(arguments)}) nounwind memory(none)"
+        self.declare_as(function, f"declare {result} @{function}({', '.join(arguments)}) nounwind memory(none)")
+
+    def declare_as(self, function: str, text: str) -> None:
+        """Name any function from outside."""
+        self._globals.setdefault(function, text)
+
+    def define(self, callee: "Code") -> str:
+        """Add a function to the module, and give its name."""
+        name = f"routine{len(self._globals)}"
+        self._globals[name] = callee.definition(name)
+        return name
 
     def _append(self, text: str, operands: Sequence[Scalar], dtype: np.dtype, lanes: int, depth: int) -> Scalar:
         self._count += 1
-        if self._count > MOST_INSTRUCTIONS:
+        if self._count > self._most:
             raise TooLargeError
         result = Scalar(self, f"%v{self._count}", dtype, lanes, depth)
         result.text = text
@@ -113,10 +127,9 @@ class Code:
     def call(self, key: Hashable, write: Callable[["Code"], None], *pointers: Scalar) -> None:
         """Call the function that `write` makes, once for each key. Small functions compile far sooner."""
         if key not in self._functions:
-            name = self._functions.setdefault(key, f"routine{len(self._functions)}")
             callee = Code(len(pointers), self)
             write(callee)
-            self._globals[name] = callee.definition(name)
+            self._functions[key] = self.define(callee)
         arguments = ", ".join(f"ptr {{{i}}}" for i in range(len(pointers)))
         self.effect(f"call void @{self._functions[key]}({arguments})", *pointers)
 
@@ -124,6 +137,8 @@ class Code:
         """The address `offset` bytes on."""
         if offset.value == 0:
             return pointer
+        if offset.lanes > 1:
+            raise NotInLanesError
         return self.pure("{r} = getelementptr i8, ptr {0}, i64 {1}", (pointer, offset), POINTER)
 
     def load(self, pointer: Scalar, offset: int, dtype: np.dtype, lanes: int = 1, *stores: Scalar) -> Scalar:
@@ -245,7 +260,7 @@ class Code:
                 if operand not in used:
                     used.add(operand)
                     pending.append(operand)
-        arguments = ", ".join(f"ptr {argument.name}" for argument in self.arguments)
+        arguments = ", ".join(f"{argument.type} {argument.name}" for argument in self.arguments)
         lines = [f"define internal void @{name}({arguments}) nounwind {{"]
         for label, block in self._blocks.items():
             lines.append(f"{label}:")

@@ -44,7 +44,7 @@ def apply(space: Workspace, function: Callable[..., Scalar], arrays: Sequence[Ar
 def apply_in_lanes(space: Workspace, function: Callable[[Scalar], Scalar], array: Array) -> Array:
     """`apply`, for a function that is long enough to repay putting a small array's entries side by side."""
     unknown = [x for x in dict.fromkeys(array.entries.flat) if x.value is None] if isinstance(array, Small) else []
-    if len(unknown) < _FEWEST_LANES:
+    if len(unknown) < _FEWEST_LANES or space.lanes > 1:
         return apply(space, function, [array], array.dtype)
     vector = function(join_lanes(unknown))
     results = {x: vector.lane(lane) for lane, x in enumerate(unknown)}
@@ -127,7 +127,7 @@ def _from_scipy(name: str, x: np.generic) -> np.generic:
     return getattr(scipy.special, name)(x)
 
 
-_IN_LIBRARY = {name: getattr(np, name) for name in "exp2 expm1 log2 tan sinh cosh cbrt".split()}
+_IN_LIBRARY = {name: getattr(np, name) for name in "exp2 log2 tan sinh cosh cbrt".split()}
 _IN_LIBRARY |= {name: getattr(np, f"arc{name[1:]}") for name in "asin acos atan atan2 asinh acosh atanh".split()}
 _IN_LIBRARY |= {name: functools.partial(_from_scipy, name) for name in ("erf", "erfc")}
 
@@ -163,9 +163,10 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "sinpi": _sin_pi,
     "cospi": lambda x: _sin_pi(0.5 - abs(x - 2 * _nearest_whole(x / 2))),
     "integer_pow": _integer_power,
-    "pow": lambda x, y: special.from_library("pow", np.power, x, convert(y, x.dtype)),
+    "pow": lambda x, y: special.power(x, convert(y, x.dtype)),
     "rsqrt": lambda x: 1 / intrinsic(np.sqrt, "sqrt", x),
     "exp": special.exp,
+    "expm1": special.expm1,
     "log": special.log,
     "sin": special.sin,
     "cos": special.cos,

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -172,7 +173,7 @@ def split_word(word: Array) -> Array:
     return jnp.stack([word >> 32, word], axis=-1).astype(jnp.uint32)
 
 
-def _hash_counters(key: Array, *, shape: tuple[int, ...], **_: object) -> Array:
+def _hash_counters(key: Array, *, shape: tuple[int, ...], apply: Callable[..., Array] = _in_one_vector, **_: object) -> Array:
     """Threefry of 0, 1, 2, …, which is what both new keys and random bits are."""
 
     def hashed(key: Array, counters: Array) -> Array:
@@ -180,11 +181,11 @@ def _hash_counters(key: Array, *, shape: tuple[int, ...], **_: object) -> Array:
         return join_words(jax.random.key_data(jnp.vectorize(jax.random.fold_in)(keys, counters)))
 
     counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    return _in_one_vector(hashed, key.reshape(key.shape + (1,) * len(shape)), counters)
+    return apply(hashed, key.reshape(key.shape + (1,) * len(shape)), counters)
 
 
-def _random_bits(key: Array, *, bit_width: int, shape: tuple[int, ...], **_: object) -> Array:
-    words = _hash_counters(key, shape=shape)
+def _random_bits(key: Array, *, bit_width: int, **params: Any) -> Array:  # noqa: ANN401
+    words = _hash_counters(key, **params)
     return words if bit_width == 64 else (words >> 32 ^ words).astype(f"uint{bit_width}")
 
 
@@ -206,4 +207,10 @@ EXPANSIONS: dict[str, Callable[..., Array | Sequence[Array]]] = {
     "random_unwrap": split_word,
     "random_split": _hash_counters,
     "random_bits": _random_bits,
+}
+# Where each scalar is a vector already, there is none to fill.
+IN_LANES: dict[str, Callable[..., Array]] = {
+    "erf_inv": _inverse_erf,
+    "random_split": functools.partial(_hash_counters, apply=operator.call),
+    "random_bits": functools.partial(_random_bits, apply=operator.call),
 }

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from dynx.native import interpreter
+from dynx.native import interpreter, threads
 from dynx.native.arrays import Buffer
 from dynx.native.code import Code
 from dynx.native.rules import ArrayType
@@ -142,16 +142,27 @@ def _back_end() -> tuple[ModuleType, "TargetMachine", "ExecutionEngine"]:
     return llvm, machine(), llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
 
 
-def _register(name: str, text: str) -> None:
+@functools.cache
+def _link_threads() -> None:
+    _link(threads.module())
+
+
+def _link(text: str) -> None:
     llvm, machine, linker = _back_end()
-    major, minor = version() or ()
     # A context of its own takes the module's memory with it.
-    text += _HANDLER.format(name=name, major=major, minor=minor)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
         linker.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
     linker.finalize_object()
+
+
+def _register(name: str, text: str) -> None:
+    if threads.DECLARATION in text:
+        _link_threads()
+    major, minor = version() or ()
+    _link(text + _HANDLER.format(name=name, major=major, minor=minor))
+    *_, linker = _back_end()
     handler = ctypes.c_void_p(linker.get_function_address(name))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from dynx.native import elementwise, shapes, sums
-from dynx.native.arrays import Array, Buffer, Column, Filled, Formula, Small, Tape, is_small
+from dynx.native.arrays import Array, Buffer, Column, Filled, Formula, Place, Small, Tape, is_small
 from dynx.native.expansions import EXPANSIONS
 from dynx.native.rules import ArrayType, Call, Rule
 from dynx.native.scalars import BOOL, BYTE, INDEX, Scalar, convert, select, strict_product
@@ -108,9 +108,9 @@ def _equation(space: Workspace, eqn: JaxprEqn, arrays: list[Array]) -> Sequence[
     call = Call(space, arrays if name == "scan" else [_plain(space, x) for x in arrays], eqn.params, results)
     if name in EXPANSIONS:
         types = tuple(map(ArrayType.of, eqn.invars))
-        return run(space, _expansion(name, types, tuple(eqn.params.items())), call.arrays)
+        return run(space, _expansion(space.expansions.get(name, EXPANSIONS[name]), types, tuple(eqn.params.items())), call.arrays)
     if name in RULES:
-        return RULES[name](call)
+        return space.rules.get(name, RULES[name])(call)
     function = elementwise.FUNCTIONS[name]
     if name in elementwise.LONG:
         return [elementwise.apply_in_lanes(space, function, call.arrays[0])]
@@ -121,8 +121,8 @@ def _equation(space: Workspace, eqn: JaxprEqn, arrays: list[Array]) -> Sequence[
 
 
 @functools.lru_cache(maxsize=256)
-def _expansion(name: str, types: tuple[ArrayType, ...], params: tuple[tuple[str, object], ...]) -> ClosedJaxpr:
-    function = functools.partial(EXPANSIONS[name], **dict(params))
+def _expansion(expand: Callable[..., object], types: tuple[ArrayType, ...], params: tuple[tuple[str, object], ...]) -> ClosedJaxpr:
+    function = functools.partial(expand, **dict(params))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*type) for type in types))
 
@@ -133,7 +133,7 @@ class _State:
     def __init__(self, space: Workspace, start: Sequence[Array]) -> None:
         self.space = space
         self.types = [ArrayType(array.shape, array.dtype) for array in start]
-        self.start = _flatten(space, start)
+        self.start = flatten(space, start)
         self.buffers: dict[int, Buffer] = {}
         for i, array in enumerate(start):
             if not is_small(array.shape):
@@ -143,11 +143,11 @@ class _State:
     def read(self, scalars: Sequence[Scalar]) -> list[Array]:
         """The arrays, given the scalars."""
         rest = iter(scalars)
-        return [self.buffers.get(i) or _next_small(rest, type) for i, type in enumerate(self.types)]
+        return [self.buffers.get(i) or next_small(rest, type) for i, type in enumerate(self.types)]
 
     def write(self, arrays: Sequence[Array]) -> list[Scalar]:
         """Make these the arrays of the next step, and give their scalars."""
-        scalars = _flatten(self.space, arrays)
+        scalars = flatten(self.space, arrays)
         changed = {}
         for i, buffer in self.buffers.items():
             if arrays[i] is not buffer:
@@ -165,11 +165,13 @@ def _leaves(array: Array) -> list[Array]:
     return [leaf for part in array.operands for leaf in _leaves(part)] if isinstance(array, Formula) else [array]
 
 
-def _flatten(space: Workspace, arrays: Sequence[Array]) -> list[Scalar]:
+def flatten(space: Workspace, arrays: Sequence[Array]) -> list[Scalar]:
+    """The entries of those arrays that are small."""
     return [entry for array in arrays if is_small(array.shape) for entry in space.scalars(array).entries.flat]
 
 
-def _next_small(scalars: Iterator[Scalar], type: ArrayType) -> Small:
+def next_small(scalars: Iterator[Scalar], type: ArrayType) -> Small:
+    """The array of the next of `scalars`."""
     return Small.of([next(scalars) for _ in np.ndindex(type.shape)], *type)
 
 
@@ -178,28 +180,35 @@ def _invariant(space: Workspace, array: Array) -> Array:
     return space.copied(array) if isinstance(array, Formula) else array
 
 
-def _row(space: Workspace, array: Array, i: Scalar, loaded: dict[Column, Scalar]) -> Array:
+def row_of(space: Workspace, array: Array, i: Scalar, loaded: dict[Column, Scalar]) -> Array:
+    """`array[i]`. `loaded` has the columns of tapes that were already read in this row."""
     if isinstance(array, Tape):
         return array.row(i, loaded)
     if isinstance(array, Filled):
         return Filled(array.shape[1:], array.dtype, array.entry)
     if isinstance(array, Small):
-        return Small(array.shape[1:], array.dtype, array.entries[int(i), ...])
+        return Small.of([array.at(Place([i, *at.index])) for at in space.places(array.shape[1:])], array.shape[1:], array.dtype)
     return space.in_memory(array).row(i)
+
+
+def scan_operands(call: Call) -> tuple[Sequence[Array], Sequence[Array], Sequence[Array]]:
+    """A scan's constants, the start of its state, and the arrays whose rows it takes."""
+    body = call["jaxpr"]
+    # JAX's versions name these counts differently, but an axis more always marks what is stacked.
+    carried = sum(len(a.shape) == b.ndim for a, b in zip(call.results, body.out_avals, strict=True))
+    first_row = sum(len(a.shape) == b.ndim for a, b in zip(call.arrays, body.in_avals, strict=True))
+    return call.arrays[: first_row - carried], call.arrays[first_row - carried : first_row], call.arrays[first_row:]
 
 
 def _scan(call: Call) -> list[Array]:
     space = call.space
     body = call["jaxpr"]
     length = call["length"]
-    # JAX's versions name these counts differently, but an axis more always marks what is stacked.
-    carried = sum(len(a.shape) == b.ndim for a, b in zip(call.results, body.out_avals, strict=True))
-    first_row = sum(len(a.shape) == b.ndim for a, b in zip(call.arrays, body.in_avals, strict=True))
-    constants = [_invariant(space, array) for array in call.arrays[: first_row - carried]]
-    start = call.arrays[first_row - carried : first_row]
-    stacked = call.arrays[first_row:]
+    constants, start, stacked = scan_operands(call)
+    constants = [_invariant(space, array) for array in constants]
+    carried = len(start)
     is_unrolled = call["unroll"] == 0 or max(call["unroll"], 1) >= length
-    readable = Tape | Filled | (Small if is_unrolled else Buffer)
+    readable = Tape | Filled | (Small if is_unrolled or space.lanes > 1 else Buffer)
     stacked = [array if isinstance(array, readable) else space.in_memory(array) for array in stacked]
 
     types = call.results[carried:]
@@ -211,7 +220,7 @@ def _scan(call: Call) -> list[Array]:
         i = length - 1 - count if call["reverse"] else count
         loaded: dict[Column, Scalar] = {}
         homes = {carried + k: buffer.row(i) for k, buffer in buffers.items()}
-        results = run(space, body, [*constants, *state, *(_row(space, array, i, loaded) for array in stacked)], homes)
+        results = run(space, body, [*constants, *state, *(row_of(space, array, i, loaded) for array in stacked)], homes)
         for k, home in homes.items():
             if results[k] is not home:
                 space.write(home, results[k])
@@ -272,14 +281,15 @@ def _while(call: Call) -> list[Array]:
         each = _plain(space, flags(old))
         with _kept(old):
             new = run(space, call["body_jaxpr"], [*constants[tested:], *old])
-        return state.write([_where(space, each, _plain(space, a), b) for a, b in zip(new, old, strict=True)])
+        return state.write([where(space, each, _plain(space, a), b) for a, b in zip(new, old, strict=True)])
 
     with _kept(constants):
         state = _State(space, call.arrays[fixed:])
         return state.read(space.code.loop(state.start, running, step))
 
 
-def _where(space: Workspace, flags: Array, if_true: Array, if_false: Array) -> Array:
+def where(space: Workspace, flags: Array, if_true: Array, if_false: Array) -> Array:
+    """A choice by `flags`, which have the leading axes."""
     flags = space.reshape(flags, flags.shape + (1,) * (len(if_true.shape) - len(flags.shape)))
     return elementwise.apply(space, select, [flags, if_true, if_false], if_true.dtype)
 
@@ -297,7 +307,7 @@ def _cond(call: Call) -> list[Array]:
         results = run(space, program, operands)
         large = [array for array in results if not is_small(array.shape)]
         buffers.append([x if isinstance(x, Buffer) and x.is_dense else space.copied(x) for x in large])
-        return [*_flatten(space, results), *(buffer.address for buffer in buffers[-1])]
+        return [*flatten(space, results), *(buffer.address for buffer in buffers[-1])]
 
     with _kept(operands):
         joined = space.code.switch(convert(index, INDEX), [functools.partial(branch, b) for b in call["branches"]])
@@ -306,7 +316,7 @@ def _cond(call: Call) -> list[Array]:
 
     def result(type: ArrayType) -> Array:
         if is_small(type.shape):
-            return _next_small(scalars, type)
+            return next_small(scalars, type)
         address, *options = next(large)
         return Buffer.dense(*type, address, 0, *(block for option in options for block in option.blocks))
 

@@ -259,6 +259,12 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
         return x
     if dtype == BOOL:
         return compare("ne", x, 0)
+    if source == DOUBLE and dtype == INDEX and x.lanes > 1 and x.value is None:
+        # LLVM would saturate a vector one lane at a time.
+        inside = instruction(None, f"fptosi $ {{0}} to {target}", x, dtype=dtype)
+        ends = np.iinfo(dtype)
+        beyond = select(compare("gt", x, 0), inside.like(ends.max), select(compare("lt", x, 0), inside.like(ends.min), 0))
+        return select(compare("lt", abs(x), -float(ends.min)), inside, beyond)
     if source.kind == "f" and dtype.kind != "f":
         function = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{_suffix(dtype, x.lanes)}"
         function += "." + _suffix(source, x.lanes)
@@ -292,6 +298,15 @@ def join_lanes(entries: Sequence[Scalar]) -> Scalar:
         text = f"{{r}} = insertelement {vector.type} {{0}}, {entry.type} {{1}}, i32 {lane}"
         vector = entry.code.pure(text, (vector, entry), entry.dtype, len(entries))
     return vector
+
+
+def any_lane(flags: Scalar) -> Scalar:
+    """Whether any lane is true."""
+    if flags.lanes == 1 or flags.value is not None:
+        return flags if flags.value is None else flags.code.constant(flags.value, BOOL)
+    bits = f"i{flags.lanes}"
+    text = f"{{r}}.0 = bitcast {flags.type} {{0}} to {bits}\n{{r}} = icmp ne {bits} {{r}}.0, 0"
+    return flags.code.pure(text, (flags,), BOOL)
 
 
 def across_lanes(combine: Callable[[Scalar, Scalar], Scalar], x: Scalar) -> Scalar:

@@ -107,7 +107,7 @@ def _as_index(start: Scalar) -> Scalar:
     return convert(minimum(start, np.iinfo(INDEX).max) if start.dtype == np.uint64 else start, INDEX)
 
 
-def _clamped(start: Scalar, room: int) -> Scalar:
+def clamped(start: Scalar, room: int) -> Scalar:
     """XLA moves a window that would pass an end back inside."""
     return minimum(maximum(_as_index(start), 0), room) if room else start.code.constant(0)
 
@@ -115,7 +115,7 @@ def _clamped(start: Scalar, room: int) -> Scalar:
 def _dynamic_window(call: Call, starts: Sequence[Array], sizes: Shape) -> tuple[list[Scalar], View]:
     """The part of the window's start that is not known yet, and the window that is left without it."""
     rooms = np.subtract(call.arrays[0].shape, sizes).tolist()
-    index = [_clamped(call.space.scalars(x).entries.item(), room) for x, room in zip(starts, rooms, strict=True)]
+    index = [clamped(call.space.scalars(x).entries.item(), room) for x, room in zip(starts, rooms, strict=True)]
     known = [int(i.value or 0) for i in index]
     window = _window(*(slice(first, first + size) for first, size in zip(known, sizes, strict=True)))
     return [i - first for i, first in zip(index, known, strict=True)], window
@@ -158,7 +158,9 @@ class _Windows:
         self.spanned = [axis for axis in range(len(operand.shape)) if axis not in (*collapsed, *self.operand_batches)]
         spans = {axis: shape[own] for axis, own in zip(self.spanned, self.window_axes, strict=True)}
         self.sizes = sizes or [spans.get(axis, 1) for axis in range(len(operand.shape))]
-        self.is_known = is_small(shape) and isinstance(indices, Small) and indices.is_constant
+        self.in_scalars = is_small(shape) and isinstance(indices, Small)
+        # In lanes there is no memory, so scalars are chosen among by comparing the index.
+        self.in_scalars &= call.space.lanes > 1 or (isinstance(indices, Small) and indices.is_constant)
         self.indices = indices if is_small(shape) and isinstance(indices, Small) else call.space.in_memory(indices)
 
     def locate(self, place: Place) -> tuple[Place, Scalar]:
@@ -169,7 +171,7 @@ class _Windows:
         inside = code.constant(True, BOOL)
         for k, axis in enumerate(self.indexed):
             start = _as_index(self.indices.at(Place([*batch, code.constant(k)])))
-            index[axis] = _clamped(start, self.operand_shape[axis] - self.sizes[axis])
+            index[axis] = clamped(start, self.operand_shape[axis] - self.sizes[axis])
             inside &= compare("eq", start, index[axis])
         for axis, own in zip(self.operand_batches, self.index_batches, strict=True):
             index[axis] = batch[own]
@@ -190,7 +192,7 @@ def _gather(call: Call) -> list[Array]:
     space = call.space
     source = call.arrays[0]
     windows = _Windows(call, call.shape, call["slice_sizes"])
-    source = source if windows.is_known and isinstance(source, Small) else space.in_memory(source)
+    source = source if windows.in_scalars and isinstance(source, Small) else space.in_memory(source)
     small = Small(call.shape, call.dtype, np.empty(call.shape, object)) if is_small(call.shape) else None
     target = small or space.allocate(call.shape, call.dtype)
 
@@ -210,7 +212,7 @@ def _scatter(combine: Callable[[Scalar, Scalar], Scalar]) -> Rule:
         windows = _Windows(call, updates.shape, None)
         updates = space.scalars(updates) if is_small(updates.shape) else space.in_memory(updates)
         target: Small | Buffer
-        if windows.is_known and isinstance(array, Small):
+        if windows.in_scalars and isinstance(array, Small):
             target = Small(call.shape, call.dtype, array.entries.copy())
         else:
             target = _changeable(call)

@@ -11,7 +11,7 @@ from dynx.native.scalars import (
     INDEX,
     WORD,
     Scalar,
-    across_lanes,
+    any_lane,
     compare,
     convert,
     instruction,
@@ -36,6 +36,8 @@ _COSINE_SERIES = [(-1) ** k / math.factorial(2 * k) for k in range(9)]
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
 _LARGEST_ANGLE = 1e9
 _ATANH_SERIES = [2 / k for k in range(3, 23, 2)]
+# A larger exponent would bring out the error of the logarithm.
+_LARGEST_POWER = 32
 
 # From here on Stirling's series, with the Bernoulli numbers B2 to B14, is exact in double precision.
 _STIRLING_FROM = 10
@@ -86,16 +88,22 @@ def _for_lanes(fold: np.ufunc) -> Callable[[Callable[[Scalar], Scalar]], Callabl
     return decorate
 
 
-def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """exp(x) = (1 + p) 2ⁿ: p, and 2ⁿ in two factors, since it may be out of range where the product is not."""
+def _doublings(x: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """x = a + b + n log(2): a, a tiny b, and 2ⁿ in two factors, since it may be out of range where exp(x) is not."""
     # Past these the result is infinite or zero anyway. NaN fails both tests, and so goes through.
     x = select(compare("gt", x, 710), x.like(710), select(compare("lt", x, -746), x.like(-746), x))
     shifted = x * (1 / math.log(2)) + _ROUNDER
     n = shifted - _ROUNDER
-    r = x - n * _LOG2_HIGH - n * _LOG2_LOW
     twice_biased = reinterpret(shifted + 2 * _EXPONENT_BIAS, WORD) & 0xFFF
     half = twice_biased >> 1
     first, second = (reinterpret(part << _MANTISSA_BITS, DOUBLE) for part in (half, twice_biased - half))
+    return x - n * _LOG2_HIGH, n * -_LOG2_LOW, first, second
+
+
+def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """exp(x) = (1 + p) 2ⁿ: p, and the two factors of 2ⁿ."""
+    high, low, first, second = _doublings(x)
+    r = high + low
     return multiply_add(r * r, polynomial(_EXP_SERIES, r), r), first, second
 
 
@@ -106,11 +114,18 @@ def exp(x: Scalar) -> Scalar:
     return (1 + rest) * first * second
 
 
+@_for_lanes(np.expm1)
+def expm1(x: Scalar) -> Scalar:
+    """exp(x) - 1, from the same series."""
+    rest, first, second = _exp_parts(x)
+    less_one = multiply_add(rest, first * second, first * second - 1)
+    return with_signed_zero(x, select(compare("gt", x, _MANTISSA_BITS), (1 + rest) * first * second, less_one))
+
+
 @_for_lanes(np.tanh)
 def tanh(x: Scalar) -> Scalar:
     """From exp(-2|x|) - 1, which keeps the digits of a small x."""
-    rest, first, second = _exp_parts(-2 * abs(x))
-    less_one = multiply_add(rest, first * second, first * second - 1)
+    less_one = expm1(-2 * abs(x))
     return intrinsic(None, "copysign", less_one / (2 + less_one), x)
 
 
@@ -137,19 +152,56 @@ def cos(x: Scalar) -> Scalar:
     return _sine(x, 1, lambda: from_library("cos", np.cos, x))
 
 
-@_for_lanes(np.log)
-def log(x: Scalar) -> Scalar:
-    """log(x) = n log(2) + 2 atanh(f / (2 + f)), where x = 2ⁿ (1 + f) and 1 + f is within a factor √2 of one."""
+def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """n and f, where x = 2ⁿ (1 + f) and 1 + f is within a factor √2 of one."""
     least, one = (int(np.float64(value).view(np.int64)) for value in (0.5**0.5, 1.0))
     bits = reinterpret(x, WORD) + (one - least)
     n = reinterpret(bits >> _MANTISSA_BITS | reinterpret(x.like(_ROUNDER), WORD), DOUBLE) - (_ROUNDER + _EXPONENT_BIAS)
-    f = reinterpret((bits & (2**_MANTISSA_BITS - 1)) + least, DOUBLE) - 1
+    return n, reinterpret((bits & (2**_MANTISSA_BITS - 1)) + least, DOUBLE) - 1
+
+
+@_for_lanes(np.log)
+def log(x: Scalar) -> Scalar:
+    """log(x) = n log(2) + 2 atanh(f / (2 + f))."""
+    n, f = _log_parts(x)
     s = f / (2 + f)
     value = n * _LOG2_HIGH + (f - (s * (f - s * s * polynomial(_ATANH_SERIES, s * s)) - n * _LOG2_LOW))
     # Like XLA, this takes a subnormal number for zero.
     tiny = np.finfo(float).tiny
     low = select(compare("gt", x, -tiny), x.like(-np.inf), np.nan)
     return select(compare("lt", x, np.inf), select(compare("ge", x, tiny), value, low), x)
+
+
+def _exact_sum(large: Scalar, small: Scalar) -> tuple[Scalar, Scalar]:
+    """The rounded sum, and what the rounding lost."""
+    total = large + small
+    return total, small - (total - large)
+
+
+def power(x: Scalar, y: Scalar) -> Scalar:
+    """exp(y log x), with each part held as a sum of two floats, so that a whole power such as 10³ is exact."""
+    exactly = functools.partial(from_library, "pow", np.power, x, y)
+    if max(x.lanes, y.lanes) == 1 or x.dtype != DOUBLE:
+        return exactly()
+
+    def fused(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+        return intrinsic(None, "fma", a, b, c)
+
+    n, f = _log_parts(x)
+    inverse = 1 / (2 + f)
+    # Written as `fma`, a product is rounded here and not again merged into a later sum.
+    s = fused(f, inverse, f.like(0))
+    lost = fused(-s, f, f - 2 * s) * inverse
+    high, low = _exact_sum(n * _LOG2_HIGH, 2 * s)
+    high, low = _exact_sum(high, low + 2 * lost * (1 + s * s) + n * _LOG2_LOW + s * s * s * polynomial(_ATANH_SERIES, s * s))
+    exponent = fused(y, high, y.like(0))
+    reduced, correction, first, second = _doublings(exponent)
+    r, lost = _exact_sum(reduced, correction + fused(y, high, -exponent) + y * low)
+    leading, rest = _exact_sum(r.like(1), r)
+    value = (leading + (rest + lost * leading + r * r * polynomial(_EXP_SERIES, r))) * first * second
+    is_zero = compare("eq", reinterpret(x, WORD), 0) & compare("gt", y, 0)
+    is_ordinary = compare("ge", x, np.finfo(float).tiny) & compare("lt", x, np.inf) & compare("lt", abs(y), _LARGEST_POWER)
+    return _unless_rare(~(is_ordinary | is_zero), select(is_zero, x.like(0), value), exactly)
 
 
 def with_signed_zero(x: Scalar, value: Scalar) -> Scalar:
@@ -167,7 +219,7 @@ def log1p(x: Scalar) -> Scalar:
 def _unless_rare(is_rare: Scalar, usual: Scalar, rare: Callable[[], Scalar]) -> Scalar:
     """`rare()` where `is_rare`, which is not worked out unless some lane needs it."""
     code = usual.code
-    anywhere = convert(across_lanes(Scalar.__or__, is_rare), INDEX)
+    anywhere = convert(any_lane(is_rare), INDEX)
     branches = [lambda: [usual], lambda: [select(is_rare, rare(), usual)]]
     return code.once(("unless rare", is_rare, usual), lambda: code.switch(anywhere, branches)[0])
 

@@ -43,6 +43,11 @@ def _has_wide_registers() -> bool:
     return bool(llvm.get_host_cpu_features().get("avx512f"))
 
 
+def register_lanes() -> int:
+    """How many doubles a register holds."""
+    return (_WIDE if _has_wide_registers() else _NARROW).lanes
+
+
 def _in_parts(total: Callable[[Sequence], Scalar], combine: Combine, terms: Sequence) -> Scalar:
     if len(terms) <= _LONGEST_CHAIN:
         return total(terms)

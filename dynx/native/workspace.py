@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +34,16 @@ def vector_axis(shape: Shape) -> int:
 
 
 class Workspace:
-    """The code being written and its scratch memory, with the means to move arrays between forms."""
+    """The code being written and its scratch memory, with the means to move arrays between forms.
+
+    Attributes:
+        lanes: For how many members the program runs side by side.
+        rules, expansions: Those that then take the place of the usual ones.
+    """
+
+    lanes = 1
+    rules: Mapping[str, Callable[..., Sequence[Array]]] = {}
+    expansions: Mapping[str, Callable[..., object]] = {}
 
     def __init__(self, code: Code, scratch: Scalar) -> None:
         self.code = code

@@ -1,5 +1,6 @@
 """Derivatives of draws that cannot be reparameterized, by the score function."""
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
@@ -8,10 +9,15 @@ from dynx.models.distributions import draw, log_prob_terms
 from dynx.models.factored_normal import FactoredNormal
 
 
+@jax.custom_jvp
 def only_derivative(value: Array) -> Array:
-    """Zero, with the derivative of `value`."""
-    value = jnp.where(jnp.isfinite(value), value, 0.0)
-    return value - lax.stop_gradient(value)
+    """Zero, with the derivative of `value`, which is not worked out unless that is wanted."""
+    return jnp.zeros_like(value)
+
+
+@only_derivative.defjvp
+def _only_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return only_derivative(*primals), jnp.where(jnp.isfinite(*primals), tangents[0], 0.0)
 
 
 def has_density(law: dist.Distribution) -> bool:

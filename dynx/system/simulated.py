@@ -18,6 +18,7 @@ from dynx.models.distributions import size_of, standardize, state_law
 from dynx.models.factored_normal import FactoredNormal, PointMass
 from dynx.models.placement import noise_width
 from dynx.models.step_draws import run_step
+from dynx.runtime.split_mix import fold_in
 from dynx.staging.degree import AFFINE
 from dynx.staging.staged import Staged, stage
 from dynx.system.discretization import stage_step
@@ -76,7 +77,7 @@ class Simulated(Transition):
         return self.function.part(lambda laws: laws[number])(x, *inputs, list(draws))
 
     def scored_draw(self, key: Array, x: Array, inputs: Inputs) -> tuple[Array, Array]:
-        return self.walk(lambda number, law: scored_draw(law, jax.random.fold_in(key, number)), x, inputs)
+        return self.walk(lambda number, law: scored_draw(law, fold_in(key, number)), x, inputs)
 
     def draw(self, key: Array, x: Array, inputs: Inputs) -> Array:
         return self.scored_draw(key, x, inputs)[0]

@@ -12,7 +12,6 @@ from jax import Array, lax
 from dynx.filters.cloud import Cloud, Purpose, move_key, resample_if_uneven, row_keys
 from dynx.filters.protocol import FilterConfig
 from dynx.runtime.lanes import map_lanes, suits_members
-from dynx.runtime.loops import take
 from dynx.runtime.split_mix import fold_in
 from dynx.staging.staged import stage
 from dynx.system.series import Series, Step
@@ -40,14 +39,12 @@ def terms_by_stretches(
     numbers = start.ancestors
     count = len(numbers)
 
-    def of_row(row: Step) -> tuple[Array, Step]:
-        step = series.fill(row)
-        return move_key(step, seed), step
+    keys = series.map(lambda step: move_key(step, seed))
 
     def draw(number: Array, x: Array, key: Array, step: Step) -> Array:
         return system.transition.scored_draw(fold_in(key, number), x, step.move)[0]
 
-    move = stage(draw, numbers[0], start.particles[:, 0], *of_row(take(series.rows, 0)))
+    move = stage(draw, numbers[0], start.particles[:, 0], keys[0], series.at(0))
     if not suits_members(move, count):
         return None
     # The first row ends a stretch too, since a Gaussian start is drawn there.
@@ -60,8 +57,8 @@ def terms_by_stretches(
 
         def through_rows(number: Array, x: Array) -> Array:
             def one_row(row: Array, x: Array) -> Array:
-                key, step = of_row(take(series.rows, row))
-                return lax.cond(step.moves, lambda: move(number, x, key, step), lambda: x)
+                step = series.at(row)
+                return lax.cond(step.moves, lambda: move(number, x, keys[row], step), lambda: x)
 
             return lax.fori_loop(first, last + 1, one_row, x)
 

@@ -19,9 +19,11 @@ from jax.typing import ArrayLike
 from dynx.runtime.split_mix import fold_in, normal, seed_of, uniform, word
 
 # Below this mean, inversion is the faster. Above it, no count is likely at which Stirling's series is not exact.
-_LEAST_REJECTION_MEAN = 30.0
+_LEAST_REJECTION_MEAN = 50.0
 # Below that mean, the chance of a larger count is below the resolution of a uniform draw.
-_LARGEST_INVERTED_COUNT = 90
+_LARGEST_INVERTED_COUNT = 130
+# Inversion looks whether it is done after this many counts, which is cheaper than after each.
+_COUNTS_PER_TEST = 4
 # Of log k! - (k + 1/2) log z + z - log √(2π), in the odd powers of 1/z, for z = k + 1.
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)
 # An attempt at a draw may use this many of its seed's words.
@@ -62,8 +64,12 @@ def _by_inversion(seeds: Array, wanted: Array, log_of_zero: Array, a: Array, b: 
 
     def take_off(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         k, chance, left, counts = state
-        chance *= a * (1 / k) - b
-        return k + 1, chance, left - chance, jnp.where(left >= 0, k, counts)
+        for _ in range(_COUNTS_PER_TEST):
+            counts = jnp.where(left >= 0, k, counts)
+            chance *= a * (1 / k) - b
+            left -= chance
+            k += 1
+        return k, chance, left, counts
 
     of_zero = jnp.exp(log_of_zero)
     start = jnp.ones(()), of_zero, jnp.where(wanted, uniform(seeds, 0) - of_zero, -jnp.inf), jnp.zeros(wanted.shape)

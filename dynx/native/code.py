@@ -85,10 +85,10 @@ class Code:
         """Name any function from outside."""
         self._globals.setdefault(function, text)
 
-    def define(self, callee: "Code") -> str:
+    def define(self, callee: "Code", attributes: str = "") -> str:
         """Add a function to the module, and give its name."""
         name = f"routine{len(self._globals)}"
-        self._globals[name] = callee.definition(name)
+        self._globals[name] = callee.definition(name, attributes)
         return name
 
     def _append(self, text: str, operands: Sequence[Scalar], dtype: np.dtype, lanes: int, depth: int) -> Scalar:
@@ -250,7 +250,7 @@ class Code:
         """The whole module's text, with this function under `name`."""
         return "\n".join([*self._globals.values(), self.definition(name)])
 
-    def definition(self, name: str) -> str:
+    def definition(self, name: str, attributes: str = "") -> str:
         """This function's text."""
         self.effect("ret void")
         used = set(self._effects)
@@ -261,7 +261,7 @@ class Code:
                     used.add(operand)
                     pending.append(operand)
         arguments = ", ".join(f"{argument.type} {argument.name}" for argument in self.arguments)
-        lines = [f"define internal void @{name}({arguments}) nounwind {{"]
+        lines = [f"define internal void @{name}({arguments}) nounwind {attributes} {{"]
         for label, block in self._blocks.items():
             lines.append(f"{label}:")
             lines += [x.text.format(*[y.name for y in x.operands], r=x.name) for x in block if x in used]

@@ -32,6 +32,8 @@ _VECTORS_PER_TASK = 4
 # A longer program takes more time to compile in lanes than it saves.
 _MOST_INSTRUCTIONS = 40_000
 _POINTER_BYTES = 8
+# Otherwise each register that is put on the stack lies across two cache lines.
+_ALIGNED_STACK = 'alignstack(64) "stackrealign"'
 
 
 class _Lanes(Workspace):
@@ -295,7 +297,7 @@ def _in_lanes(call: Call) -> list[Array]:
         code.store(table.pointer, table.offset + _POINTER_BYTES * i, buffer.address)
     tasks = math.ceil(call.shape[-1] / (_VECTORS_PER_TASK * lane_count()))
     code.declare_as("dynx_share", threads.DECLARATION)
-    text = f"call void @dynx_share(ptr {{0}}, ptr @{code.define(task)}, ptr {{1}}, i64 {tasks})"
+    text = f"call void @dynx_share(ptr {{0}}, ptr @{code.define(task, _ALIGNED_STACK)}, ptr {{1}}, i64 {tasks})"
     code.effect(text, code.arguments[0], table.address)
     return list(results)
 

@@ -15,10 +15,10 @@ from jax import Array
 from dynx.gaussian.algebra import Conditional, Gaussian
 from dynx.gaussian.linearization import Rule
 from dynx.models.distributions import size_of, standardize, state_law
-from dynx.models.factored_normal import FactoredNormal, PointMass
+from dynx.models.factored_normal import DiagonalNormal, FactoredNormal, PointMass
 from dynx.models.placement import noise_width
 from dynx.models.step_draws import run_step
-from dynx.runtime.split_mix import fold_in
+from dynx.runtime.split_mix import fold_in, normal, seed_of
 from dynx.staging.degree import AFFINE
 from dynx.staging.staged import Staged, stage
 from dynx.system.discretization import stage_step
@@ -77,10 +77,20 @@ class Simulated(Transition):
         return self.function.part(lambda laws: laws[number])(x, *inputs, list(draws))
 
     def scored_draw(self, key: Array, x: Array, inputs: Inputs) -> tuple[Array, Array]:
-        return self.walk(lambda number, law: scored_draw(law, fold_in(key, number)), x, inputs)
+        return self.walk(lambda number, law: _scored_draw(law, fold_in(key, number)), x, inputs)
 
     def draw(self, key: Array, x: Array, inputs: Inputs) -> Array:
         return self.scored_draw(key, x, inputs)[0]
+
+
+def _scored_draw(law: dist.Distribution, key: Array) -> tuple[Array, Array]:
+    """`scored_draw`, with Gaussian noise from the cheap generator, since it would cost more than most steps do."""
+    if isinstance(law, PointMass):
+        return law.loc, jnp.zeros(())
+    if not isinstance(law, FactoredNormal):
+        return scored_draw(law, key)
+    noise = normal(seed_of(key), 2 * jnp.arange(noise_width(law)))
+    return law.loc + (law.scale * noise if isinstance(law, DiagonalNormal) else law.factor @ noise), jnp.zeros(())
 
 
 def keeps_integers(transition: Transition) -> bool:

@@ -1,7 +1,7 @@
 """Discretization schemes. Each is a function from a continuous evolution to a discrete one.
 
-Each gives a Gaussian law for the state after a step, exactly for a linear SDE or approximately for any other.
-For the methods see Särkkä and Solin (2019), "Applied Stochastic Differential Equations". Local linearization
+Those for SDEs give a Gaussian law for the state after a step, exactly for a linear one and approximately for any
+other. For the methods see Särkkä and Solin (2019), "Applied Stochastic Differential Equations". Local linearization
 is after Shoji and Ozaki (1998), "Estimation for nonlinear stochastic differential equations by a local
 linearization method".
 """
@@ -17,7 +17,9 @@ from dynx.aliases import Control, Real
 from dynx.models.evolutions import ContinuousTimeStateEvolution, DiscreteTimeStateEvolution
 from dynx.models.factored_normal import FactoredNormal
 from dynx.models.first_order import FirstOrderEvolution, first_order
+from dynx.models.reactions import ReactionStateEvolution
 from dynx.system.discretization import NO_TRIGGERS
+from dynx.system.reactions.steps import EulerMultinomial
 from dynx.system.transitions.exact import exact_step, tangent_step
 from dynx.system.transitions.field import Field
 from dynx.system.transitions.moments import MomentEvolution
@@ -132,3 +134,27 @@ def moment_matching(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolu
         0.368
     """
     return MomentEvolution(first_order(cte))
+
+
+def euler_multinomial(cte: ContinuousTimeStateEvolution) -> DiscreteTimeStateEvolution:
+    """Steps of reactions, with each rate held at its value at the step's start. Its bias is in proportion to dt.
+
+    Reactions that take one from the same state compete in one multinomial draw, so no count goes below zero. Those
+    that take from none are Poisson, and one that takes several at once is a binomial draw from what is left.
+    It serves `PFConfig` and `simulate`, at a cost that does not grow with the counts.
+
+    Args:
+        cte: A `ReactionStateEvolution`.
+
+    Returns:
+        An evolution that takes `x` `(d,)`, `u` and two times, and draws the next state with `numpyro.sample`.
+
+    Examples:
+        >>> deaths = dsx.ReactionStateEvolution([[-1]], lambda x, u, t: 50.0 * x)
+        >>> with numpyro.handlers.seed(rng_seed=0):
+        ...     dsx.euler_multinomial(deaths)(jnp.array([100]), None, 0.0, 1.0).tolist()
+        [0.0]
+    """
+    if not isinstance(cte, ReactionStateEvolution):
+        raise TypeError("euler_multinomial takes a ReactionStateEvolution. For an SDE, use euler_maruyama.")
+    return EulerMultinomial(cte)

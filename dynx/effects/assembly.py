@@ -32,6 +32,8 @@ from dynx.effects.stack import Site
 from dynx.engine.context import no_handlers
 from dynx.engine.problem import PerSeries, Problem, Run
 from dynx.engine.query_call import query
+from dynx.filters.ensemble import EnKFConfig
+from dynx.filters.particle import PFConfig
 from dynx.filters.paths.sampled import SampledPath
 from dynx.filters.protocol import FilterConfig
 from dynx.filters.selection import choose_filter
@@ -44,6 +46,7 @@ from dynx.staging.staged import Staged, stage
 from dynx.system.build import SiteInputs, stage_model
 from dynx.system.controls import ControlLayout, with_slopes
 from dynx.system.jumps import accumulator_sensors
+from dynx.system.reactions.choice import Holds, Method
 from dynx.system.system import System
 
 
@@ -116,7 +119,8 @@ def _assemble(site: Site, given: _Given) -> Assembled | None:
         controls = None if ctrl is None else shape_inputs("ctrl", ctrl, plates)
         count = 0 if controls is None else controls.shape[-1]
         layout = ControlLayout(count, is_linear=count > 0 and site.ctrl_interpolation == "linear")
-        family, model = _stage(site, ranks, SiteInputs(layout, events.kinds, is_censored=obs.censored is not None))
+        inputs = SiteInputs(layout, events.kinds, is_censored=obs.censored is not None, method=_method(site))
+        family, model = _stage(site, ranks, inputs)
         system: System = family.abstract
         if obs.open_dim and system.observation.size == 1 < obs.values.shape[1]:
             # The data's second dimension cannot hold one sensor, so it counts series.
@@ -169,6 +173,16 @@ def _assemble(site: Site, given: _Given) -> Assembled | None:
         )
         observed = problem.per_series.values
         return Assembled(description, observed if seen.has_sensor_axis else observed[..., 0])
+
+
+def _method(site: Site) -> Method:
+    """How the site's state will be held, which decides how reactions are run."""
+    if site.inference is None:
+        return Method(Holds.PARTICLES, site.n_simulations or 1)
+    config = site.inference.config
+    if isinstance(config, PFConfig):
+        return Method(Holds.PARTICLES, config.n_particles)
+    return Method(Holds.ENSEMBLE if isinstance(config, EnKFConfig) else Holds.MOMENTS)
 
 
 def _params(site: Site) -> Mapping[str, AnyArray]:

@@ -14,6 +14,7 @@ from dynx.models.gaussian_parts import (
 from dynx.models.hidden_markov import HMM
 from dynx.models.lti import LTI_continuous, LTI_discrete
 from dynx.models.priors import IntegratedWiener, Matern, Periodic
+from dynx.models.reactions import ReactionStateEvolution
 from dynx.models.starts import Diffuse, Stationary, SteadyState
 from dynx.models.triggers import Trigger
 
@@ -22,6 +23,6 @@ __all__ = [
     "DiscreteTimeStateEvolution",
     "DynamicalModel", "FactoredNormal", "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener",
     "LTI_continuous", "LTI_discrete", "Level", "LinearGaussianObservation", "LinearGaussianStateEvolution",
-    "MarkovRegimes", "Matern", "Periodic", "Regression", "Seasonal", "SecondOrderStateEvolution", "Stationary",
-    "SteadyState", "Trend", "Trigger", "batched", "structural",
+    "MarkovRegimes", "Matern", "Periodic", "ReactionStateEvolution", "Regression", "Seasonal",
+    "SecondOrderStateEvolution", "Stationary", "SteadyState", "Trend", "Trigger", "batched", "structural",
 ]  # fmt: skip

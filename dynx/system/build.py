@@ -12,6 +12,7 @@ from dynx.checks import accepted, written_in_jax
 from dynx.models.distributions import category_count
 from dynx.models.dynamical import DynamicalModel
 from dynx.models.factored_normal import PointMass
+from dynx.models.reactions import ReactionStateEvolution
 from dynx.models.sizes import has_integer_state, is_categorical, state_size
 from dynx.models.starts import Diffuse, SteadyState
 from dynx.models.step_draws import NoDraws
@@ -23,6 +24,7 @@ from dynx.system.discretization import Scheme, discretized
 from dynx.system.indices import check_indices, map_staged
 from dynx.system.jumps import EventKinds, check_infusions, with_jumps
 from dynx.system.kernel import GAP, NEXT_TIME
+from dynx.system.reactions.choice import Method, as_solved, stage_reactions
 from dynx.system.sensors import stage_sensors
 from dynx.system.series import Inputs
 from dynx.system.signals import stage_components, stage_forces
@@ -41,6 +43,7 @@ class SiteInputs(NamedTuple):
     controls: ControlLayout
     events: EventKinds | None = None
     is_censored: bool = False
+    method: Method = Method()
 
 
 def stage_model(model: DynamicalModel, scheme: Scheme | None, given: SiteInputs) -> System:
@@ -76,8 +79,10 @@ def _staged(model: DynamicalModel, scheme: Scheme | None, given: SiteInputs) -> 
     layout = given.controls
     if given.events and given.events.infuses:
         check_infusions(model)
+        if isinstance(model.state_evolution, ReactionStateEvolution):
+            raise ValueError("Reactions have no drift for a dose's RATE. Add a reaction whose rate is a control.")
         layout = layout._replace(infused=state_dim)
-    model = reading(model, layout)
+    model = as_solved(reading(model, layout), scheme)
     inputs = _example(layout.width)
     equation = model.continuous_evolution
     forces = equation.forces if equation else {}
@@ -97,7 +102,10 @@ def _staged(model: DynamicalModel, scheme: Scheme | None, given: SiteInputs) -> 
 
     observation = stage_sensors(model, call, y, inputs, is_censored=given.is_censored, has_integers=has_integers)
     if equation:
-        transition = discretized(equation, scheme, y, inputs)
+        if isinstance(equation, ReactionStateEvolution):
+            transition = stage_reactions(model, scheme, given.method, y, inputs)
+        else:
+            transition = discretized(equation, scheme, y, inputs)
         on_grid = False
         adds_noise = equation.diffusion_coefficient is not None or bool(forces)
     else:

@@ -97,8 +97,8 @@ def _equation_reading(equation: ContinuousTimeStateEvolution, layout: ControlLay
         return as_vector("The drift's value", own_drift(x, row, t, **forces), len(x)) + row[-layout.infused :]
 
     changes: dict[str, object] = {"drift": infused if layout.infused else own_drift}
-    for name in ("diffusion_coefficient", "diffusion_covariance", "invariants"):
-        if callable(function := getattr(equation, name)):
+    for name in ("diffusion_coefficient", "diffusion_covariance", "invariants", "rates"):
+        if callable(function := getattr(equation, name, None)):
             changes[name] = _unpacking(function, layout)
     if equation.triggers:
         changes["triggers"] = [

@@ -194,7 +194,9 @@ def _run(
 @jax.custom_jvp
 def through_events(stretch: Stretch, path: Path, key: Array) -> tuple[Path, Array]:
     """The path at the end of the stretch, and a zero with the derivative of its log density."""
-    return _run(stretch, path, [], lambda path: ([], _step(stretch, path, key)[1]))[1], jnp.zeros(())
+    _, path = _run(stretch, path, [], lambda path: ([], _step(stretch, path, key)[1]))
+    # Under `vmap` the zero must have the paths' axis, as its derivative does.
+    return path, 0 * path.steps
 
 
 def _through_events_jvp(
@@ -208,7 +210,7 @@ def _through_events_jvp(
     step = functools.partial(jax.grad(lambda own, path: _step(rebuild(own), path, key), has_aux=True), parameters)
     gradient, path = _run(stretch, path, jax.tree.map(jnp.zeros_like, parameters), step)
     change = sum(map(jnp.vdot, gradient, partition(moves, chosen)[0]), jnp.zeros(()))
-    return (path, jnp.zeros(())), (jax.tree.map(jnp.zeros_like, path), change)
+    return (path, 0 * path.steps), (jax.tree.map(jnp.zeros_like, path), change)
 
 
 through_events.defjvp(_through_events_jvp, symbolic_zeros=True)

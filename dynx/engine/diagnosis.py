@@ -13,6 +13,8 @@ from dynx.data.timeline import MOST_ROWS
 from dynx.engine.context import no_handlers
 from dynx.engine.problem import Problem, Run
 from dynx.engine.query_call import query
+from dynx.filters.particle import PFConfig
+from dynx.filters.posterior import Mixture
 from dynx.filters.protocol import FilterConfig
 from dynx.models.factored_normal import FactoredNormal
 from dynx.models.supports import has_valid_parameters, may_give
@@ -125,6 +127,10 @@ def _failed_path(run: Run) -> str | None:
     return run.system.transition.explain_failure(states[row - 1], run.series.at(row).move) if row else None
 
 
+def _mean(mixture: Mixture) -> Array:
+    return jnp.einsum("...k,...kd->...d", mixture.weights, mixture.means)
+
+
 def _failed_run(run: Run) -> str | None:
     """The cause of the first row that is not finite, if it can be told."""
     config = run.config
@@ -134,12 +140,16 @@ def _failed_run(run: Run) -> str | None:
         return _NO_START
 
     def filtered_means(config: FilterConfig, series: Series) -> Array:
-        mixtures = config.filtered(system, series)
-        return jnp.einsum("tk,tkd->td", mixtures.weights, mixtures.means)
+        if isinstance(config, PFConfig):
+            # All rows' particles might not fit in memory.
+            return config.run(system, series, lambda _, cloud, __: _mean(config.marginal(system, cloud)))[1]
+        return _mean(config.filtered(system, series))
 
     terms, means = jax.jit(
         lambda: (config.log_likelihoods(system, series), config.either(system, series, filtered_means))
     )()
+    if isinstance(config, PFConfig) and jnp.isfinite(terms).all():
+        return None  # the guided filter failed, and these are the blind one's terms
     row = int(jnp.argmax(~jnp.isfinite(terms) | ~jnp.isfinite(means).all(1)))
     step = series.at(row)
     if not row and run.reports is not None and series.previous is None and step.seen.any():

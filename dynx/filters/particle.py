@@ -116,6 +116,13 @@ class PFConfig(FilterConfig[Cloud]):
             return super().log_likelihoods(system, series)
         return _terms_of_steps(self._blind(), system, series)
 
+    def explain_failure(self, system: System, when: str) -> str:
+        return (
+            f"The particle filter lost all of its {self._blind().n_particles:,} particles{when}. For each of them the "
+            "data there are impossible, or a law has a parameter that is NaN or out of range. Check those, use more "
+            "particles, or give the sensors a small chance of any value."
+        )
+
     def run(self, system: System, series: Series, keep: Keep[Cloud, Kept]) -> tuple[Cloud, Kept]:
         return self._blind().run(system, series, keep) if self.guided else super().run(system, series, keep)
 

@@ -4,6 +4,7 @@ pypomp has its approximate `fast_binomial`, steps that are vectorized by hand, a
 dynx runs as it does by default, in double precision with exact draws.
 """
 
+import contextlib
 import importlib
 from importlib.resources import files
 
@@ -18,7 +19,7 @@ from jax.scipy.stats import nbinom
 from pypomp.core.model_mechanics import vectorized
 
 import dynx as dsx
-from benchmarks.timing import best_seconds, compiled, report
+from benchmarks.timing import Compiled, best_seconds, compiled, report
 
 DATA = files("pypomp") / "data"
 PARTICLES, TARGET = 2000, 2
@@ -145,17 +146,17 @@ def cholera(p, first_population):
     )
 
 
-def in_dynx(model, parameters, data, particles=PARTICLES):
+def in_dynx(model, parameters, data, discretizer=contextlib.nullcontext):
     """Its argument is the number of a run, which has noise of its own."""
 
     def run(parameters, number):
-        with dsx.Filter(dsx.PFConfig(particles)), FilterNoise(jax.random.key(number)):
+        with dsx.Filter(dsx.PFConfig(PARTICLES, seed=number)), discretizer():
             return dsx.condition(model(parameters), **data).log_likelihood
 
     return compiled(run, parameters, 0, gradient=False)
 
 
-def in_pypomp(make, particles=PARTICLES):
+def in_pypomp(make):
     """The same, through its functional interface, in single precision and in double."""
 
     def in_precision(is_double):
@@ -164,7 +165,7 @@ def in_pypomp(make, particles=PARTICLES):
             struct, parameters = model.to_struct(), model.theta.to_jax_array(model.canonical_param_names)
 
             def run(parameters, number):
-                return pypomp.functional.pfilter(struct, parameters, particles, jax.random.key(number)[None, None])
+                return pypomp.functional.pfilter(struct, parameters, PARTICLES, jax.random.key(number)[None, None])
 
             lowered = jax.jit(lambda *args: run(*args)["logLik"][0, 0]).lower(parameters, 0).compile()
 
@@ -191,5 +192,22 @@ def race(name, ours, theirs, published, runs):
     report(f"{name}, {PARTICLES:,} particles", "pypomp", seconds, min(peers), TARGET, ours.compile_seconds)
 
 
-from benchmarks.timing import Compiled
-from dynx.effects.filter_noise import FilterNoise
+def measles():
+    cases = weekly_cases()
+    data = {"obs_times": 1.0 + np.arange(len(cases)), "obs_values": cases}
+    theirs = in_pypomp(lambda: measles_in_pypomp(cases))
+    race("Measles, a step that draws", in_dynx(measles_as_step, MEASLES, data), theirs, MEASLES_VALUE, 100)
+    ours = in_dynx(measles_as_reactions, MEASLES, data, lambda: dsx.Discretizer(dsx.euler_multinomial, max_step=DAY))
+    race("Measles, as reactions", ours, theirs, MEASLES_VALUE, 100)
+
+
+def dhaka():
+    data = cholera_data()
+    estimates = importlib.import_module("pypomp.models.dacca").theta
+    ours = in_dynx(lambda p: cholera(p, data["ctrl_values"][0, 2]), estimates, data)
+    race("Cholera in Dhaka", ours, in_pypomp(pypomp.models.dhaka), CHOLERA_VALUE, 40)
+
+
+def main():
+    measles()
+    dhaka()

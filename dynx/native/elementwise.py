@@ -70,9 +70,12 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    return (
-        special.from_library("fmod", np.fmod, a, b) if a.dtype.kind == "f" else _integer_division(a, b, remainder=True)
-    )
+    if a.dtype.kind != "f":
+        return _integer_division(a, b, remainder=True)
+    if b.value == 1:
+        # This is how NumPyro tests for a whole number, and the library is slow.
+        return intrinsic(np.copysign, "copysign", a - intrinsic(np.trunc, "trunc", a), a)
+    return special.from_library("fmod", np.fmod, a, b)
 
 
 def _shift(kind: str, move: Callable[[Scalar, Scalar], Scalar], x: Scalar, by: Scalar) -> Scalar:

@@ -35,6 +35,7 @@ def on_reals(x, y):
     results |= {f"power {k}": x**k for k in (-3, 0, 1, 2, 5)}
     results |= {f"round {k}": lax.round(x, lax.RoundingMethod(k)) for k in range(2)}
     results |= {"clamp": lax.clamp(y, x, y + 1), "where": jnp.where(x > y, x, y), "zero": 0 * x}
+    results |= {"fraction": 1 / jnp.fmod(x, 1)}
     results |= {"sign of zero": 1 / jnp.stack([-x, abs(x), jnp.maximum(x, y), jnp.minimum(x, y), jnp.sign(x)])}
     return results | {"polynomial": jnp.polyval(jnp.array([2, -1, 0.5], x.dtype), x), "inverse erf": lax.erf_inv(x / 4)}
 

@@ -102,9 +102,14 @@ class Small(Array):
 
     def _candidates(self, place: Place) -> Iterator[tuple[Shape, Scalar]]:
         """Each index that a place may be, and whether it is."""
-        options = [range(size) if i.value is None else [int(i)] for i, size in zip(place.index, self.shape, strict=True)]
+        options = [
+            range(size) if i.value is None else [int(i)] for i, size in zip(place.index, self.shape, strict=True)
+        ]
         for index in itertools.product(*options):
-            yield index, functools.reduce(Scalar.__and__, [compare("eq", *x) for x in zip(place.index, index, strict=True)])
+            yield (
+                index,
+                functools.reduce(Scalar.__and__, [compare("eq", *x) for x in zip(place.index, index, strict=True)]),
+            )
 
     def at(self, place: Place) -> Scalar:
         if place.is_known:

@@ -173,7 +173,9 @@ def split_word(word: Array) -> Array:
     return jnp.stack([word >> 32, word], axis=-1).astype(jnp.uint32)
 
 
-def _hash_counters(key: Array, *, shape: tuple[int, ...], apply: Callable[..., Array] = _in_one_vector, **_: object) -> Array:
+def _hash_counters(
+    key: Array, *, shape: tuple[int, ...], apply: Callable[..., Array] = _in_one_vector, **_: object
+) -> Array:
     """Threefry of 0, 1, 2, …, which is what both new keys and random bits are."""
 
     def hashed(key: Array, counters: Array) -> Array:

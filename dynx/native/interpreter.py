@@ -108,7 +108,11 @@ def _equation(space: Workspace, eqn: JaxprEqn, arrays: list[Array]) -> Sequence[
     call = Call(space, arrays if name == "scan" else [_plain(space, x) for x in arrays], eqn.params, results)
     if name in EXPANSIONS:
         types = tuple(map(ArrayType.of, eqn.invars))
-        return run(space, _expansion(space.expansions.get(name, EXPANSIONS[name]), types, tuple(eqn.params.items())), call.arrays)
+        return run(
+            space,
+            _expansion(space.expansions.get(name, EXPANSIONS[name]), types, tuple(eqn.params.items())),
+            call.arrays,
+        )
     if name in RULES:
         return space.rules.get(name, RULES[name])(call)
     function = elementwise.FUNCTIONS[name]
@@ -121,7 +125,9 @@ def _equation(space: Workspace, eqn: JaxprEqn, arrays: list[Array]) -> Sequence[
 
 
 @functools.lru_cache(maxsize=256)
-def _expansion(expand: Callable[..., object], types: tuple[ArrayType, ...], params: tuple[tuple[str, object], ...]) -> ClosedJaxpr:
+def _expansion(
+    expand: Callable[..., object], types: tuple[ArrayType, ...], params: tuple[tuple[str, object], ...]
+) -> ClosedJaxpr:
     function = functools.partial(expand, **dict(params))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*type) for type in types))
@@ -187,7 +193,9 @@ def row_of(space: Workspace, array: Array, i: Scalar, loaded: dict[Column, Scala
     if isinstance(array, Filled):
         return Filled(array.shape[1:], array.dtype, array.entry)
     if isinstance(array, Small):
-        return Small.of([array.at(Place([i, *at.index])) for at in space.places(array.shape[1:])], array.shape[1:], array.dtype)
+        return Small.of(
+            [array.at(Place([i, *at.index])) for at in space.places(array.shape[1:])], array.shape[1:], array.dtype
+        )
     return space.in_memory(array).row(i)
 
 

@@ -63,7 +63,9 @@ class _Lanes(Workspace):
         if not all(is_small(array.shape) for array in arrays):
             raise NotInLanesError
         return [
-            Small.of([x.spread(self.lanes) for x in flatten(self, [array])], array.shape, array.dtype) if flag else array
+            Small.of([x.spread(self.lanes) for x in flatten(self, [array])], array.shape, array.dtype)
+            if flag
+            else array
             for array, flag in zip(arrays, flags, strict=True)
         ]
 
@@ -158,7 +160,9 @@ def _scan(call: Call) -> list[Array]:
         state = _arrays(iter(scalars), call.results)
         rows = [interpreter.row_of(space, array, i, {}) for array in stacked]
         results = interpreter.run(space, call["jaxpr"], [*constants, *state[: len(start)], *rows])
-        stacks = [_updated(space, x, row, [i]) for x, row in zip(state[len(start) :], results[len(start) :], strict=True)]
+        stacks = [
+            _updated(space, x, row, [i]) for x, row in zip(state[len(start) :], results[len(start) :], strict=True)
+        ]
         return flatten(space, [*results[: len(start)], *stacks])
 
     first = flatten(space, [*space.spread(start, flags), *_zeros(space, outputs)])

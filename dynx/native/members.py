@@ -44,7 +44,9 @@ def each_member(one: Flat, whole: Flat, shared: Sequence[AnyArray], members: Seq
     return _each_member.bind(*shared, *members, jaxpr=jaxpr, whole=_Whole(whole, types))
 
 
-def jvp_of(function: Flat, args: Sequence[Array], tangents: Sequence[Array | ad.Zero]) -> tuple[list[Array], list[Array]]:
+def jvp_of(
+    function: Flat, args: Sequence[Array], tangents: Sequence[Array | ad.Zero]
+) -> tuple[list[Array], list[Array]]:
     """The derivative of a primitive that gives what `function` does."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
     with jax.enable_x64(True):

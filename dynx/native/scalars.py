@@ -263,7 +263,9 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
         # LLVM would saturate a vector one lane at a time.
         inside = instruction(None, f"fptosi $ {{0}} to {target}", x, dtype=dtype)
         ends = np.iinfo(dtype)
-        beyond = select(compare("gt", x, 0), inside.like(ends.max), select(compare("lt", x, 0), inside.like(ends.min), 0))
+        beyond = select(
+            compare("gt", x, 0), inside.like(ends.max), select(compare("lt", x, 0), inside.like(ends.min), 0)
+        )
         return select(compare("lt", abs(x), -float(ends.min)), inside, beyond)
     if source.kind == "f" and dtype.kind != "f":
         function = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{_suffix(dtype, x.lanes)}"

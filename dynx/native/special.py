@@ -193,14 +193,18 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     s = fused(f, inverse, f.like(0))
     lost = fused(-s, f, f - 2 * s) * inverse
     high, low = _exact_sum(n * _LOG2_HIGH, 2 * s)
-    high, low = _exact_sum(high, low + 2 * lost * (1 + s * s) + n * _LOG2_LOW + s * s * s * polynomial(_ATANH_SERIES, s * s))
+    high, low = _exact_sum(
+        high, low + 2 * lost * (1 + s * s) + n * _LOG2_LOW + s * s * s * polynomial(_ATANH_SERIES, s * s)
+    )
     exponent = fused(y, high, y.like(0))
     reduced, correction, first, second = _doublings(exponent)
     r, lost = _exact_sum(reduced, correction + fused(y, high, -exponent) + y * low)
     leading, rest = _exact_sum(r.like(1), r)
     value = (leading + (rest + lost * leading + r * r * polynomial(_EXP_SERIES, r))) * first * second
     is_zero = compare("eq", reinterpret(x, WORD), 0) & compare("gt", y, 0)
-    is_ordinary = compare("ge", x, np.finfo(float).tiny) & compare("lt", x, np.inf) & compare("lt", abs(y), _LARGEST_POWER)
+    is_ordinary = (
+        compare("ge", x, np.finfo(float).tiny) & compare("lt", x, np.inf) & compare("lt", abs(y), _LARGEST_POWER)
+    )
     return _unless_rare(~(is_ordinary | is_zero), select(is_zero, x.like(0), value), exactly)
 
 

@@ -10,6 +10,8 @@ import time
 
 # Waking a thread takes about half as long as this, so each helper must be left this much work.
 _LEAST_NANOSECONDS = 30_000
+# A helper that takes this many times as long as the first task has lost its core, and is offered the caller's.
+_PATIENCE = 8
 # Offsets in bytes: of the interface and the context in XLA's call frame, and of two functions in the interface.
 _FRAME_API = 16
 _FRAME_CONTEXT = 24
@@ -178,11 +180,18 @@ ask:
   br label %weigh
 take:
   call void @take_tasks(ptr %job)
+  %idle_from = call i64 @nanoseconds()
+  %patience = mul i64 %each, {patience}
   br label %wait
 wait:
   %done = load atomic i64, ptr %done.at seq_cst, align 8
   %is_done = icmp eq i64 %done, %count
-  br i1 %is_done, label %end, label %yield
+  br i1 %is_done, label %end, label %look
+look:
+  %now = call i64 @nanoseconds()
+  %waited = sub i64 %now, %idle_from
+  %is_late = icmp sgt i64 %waited, %patience
+  br i1 %is_late, label %yield, label %wait
 yield:
   call i32 @sched_yield()
   br label %wait
@@ -204,5 +213,6 @@ def module() -> str:
         schedule=_API_SCHEDULE,
         destroy=_API_DESTROY_ERROR,
         cores=ctypes.addressof(CORES),
+        patience=_PATIENCE,
         least=_LEAST_NANOSECONDS,
     )

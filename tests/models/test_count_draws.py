@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pytest
 from scipy import stats
 
 from dynx.models.count_draws import binomial, competing_risks, multinomial, poisson, standard_gamma
@@ -27,7 +26,9 @@ def drawn(sampler, cases):
         return map_lanes(lambda key: sampler(key, *parameters))(keys)
 
     columns = [np.array(column, float) for column in zip(*cases, strict=True)]
-    return np.asarray(jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns))
+    return np.asarray(
+        jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns)
+    )
 
 
 def assert_uniform(shares):
@@ -78,7 +79,9 @@ def test_gamma_draws_from_tiny_to_huge_shapes():
 
 def test_a_gamma_draw_has_the_derivative_of_its_quantile():
     shapes = np.array([0.3, 2.0, 40.0])
-    values, slopes = jax.jit(lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1]))(shapes)
+    values, slopes = jax.jit(
+        lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1])
+    )(shapes)
     up, down = (stats.gamma.ppf(stats.gamma.cdf(2 * values, shapes), shapes + step) / 2 for step in (1e-5, -1e-5))
     np.testing.assert_allclose(slopes, (up - down) / 2e-5, 1e-6)
 

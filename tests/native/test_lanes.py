@@ -33,11 +33,15 @@ def in_lanes(monkeypatch):
 
 def collatz(n):
     """It never ends from zero or below, so it must not run in a lane that does not ask for it."""
-    return lax.while_loop(lambda s: s[0] != 1, lambda s: (jnp.where(s[0] % 2, 3 * s[0] + 1, s[0] // 2), s[1] + 1), (n, 0))[1]
+    return lax.while_loop(
+        lambda s: s[0] != 1, lambda s: (jnp.where(s[0] % 2, 3 * s[0] + 1, s[0] // 2), s[1] + 1), (n, 0)
+    )[1]
 
 
 def loops(x, i, shared):
-    counted_down = lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + collatz(s[0]), 2 * s[2]), (i, 0, shared))
+    counted_down = lax.while_loop(
+        lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + collatz(s[0]), 2 * s[2]), (i, 0, shared)
+    )
     by_entry = jax.vmap(lambda n: lax.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] + x[0]), (0, 0.0)))
     return {
         "nested": counted_down,
@@ -60,7 +64,11 @@ def branches(x, i, shared):
 def indices(x, i, shared):
     return {
         "small": (x[i], x[jnp.array([i, 1 - i])], x.at[i].get(mode="fill"), jnp.asarray(TABLE[:4])[i]),
-        "large": (jnp.asarray(TABLE)[20 * i], jnp.asarray(TABLE)[jnp.array([i, 2]), 1], jnp.asarray(TABLE)[shared.astype(int)]),
+        "large": (
+            jnp.asarray(TABLE)[20 * i],
+            jnp.asarray(TABLE)[jnp.array([i, 2]), 1],
+            jnp.asarray(TABLE)[shared.astype(int)],
+        ),
         "changed": (x.at[i].set(shared), x.at[jnp.array([i, 0])].add(x[:2]), lax.dynamic_update_slice(x, x[1:], [i])),
         "sorted": (jnp.sort(x), jnp.argmax(x)),
     }

@@ -118,7 +118,7 @@ def cholera(p, first_population):
     shares = jnp.array([p[f"{name}_0"] for name in ("S", "I", "Y", "R1", "R2", "R3")])
 
     def step(x, u, t, t_next):
-        s, i, y, first, second, third, deaths, failures = x
+        s, i, y, first, second, third, _, failures = x
         trend, growth, population, seasons = u[0], u[1], u[2], u[3:]
         white_noise = numpyro.sample("white_noise", dist.Normal(0.0, CHOLERA_STEP**-0.5))
         beta = jnp.exp(p["beta_trend"] * trend + seasons @ contact) + p["sigma"] * white_noise

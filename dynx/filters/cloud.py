@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynx.aliases import Tree
+from dynx.aliases import Real, Tree
 from dynx.gaussian.algebra import Gaussian
 from dynx.runtime.lanes import map_lanes
 from dynx.runtime.split_mix import fold_in
@@ -60,7 +60,7 @@ def systematic_resample(key: Array, log_weights: Array) -> Array:
     ).astype(jnp.int32)
 
 
-def resample_if_uneven(key: Array, values: Tree, log_weights: Array, ess_threshold: float) -> tuple[Tree, Array, Array]:
+def resample_if_uneven(key: Array, values: Tree, log_weights: Array, ess_threshold: Real) -> tuple[Tree, Array, Array]:
     """The particles' `values`, `(..., N)`, their normalized log weights and their ancestors, resampled if need be."""
     count = len(log_weights)
     frozen = lax.stop_gradient(log_weights)

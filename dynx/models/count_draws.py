@@ -8,11 +8,10 @@ Parameters may be arrays. Draws are floats, and NaN where a parameter is not val
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -30,7 +29,7 @@ _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)
 _WORDS_PER_ATTEMPT = 3
 
 
-def _as_numbers(*parameters: ArrayLike) -> list[Array]:
+def _as_numbers(*parameters: ArrayLike) -> Sequence[Array]:
     return jnp.broadcast_arrays(*(lax.stop_gradient(jnp.asarray(x, float)) for x in parameters))
 
 
@@ -172,7 +171,7 @@ def multinomial(key: Array, count: ArrayLike, weights: ArrayLike) -> Array:
 
     chances = jnp.where(later > 0, by_outcome / later, 0.0)[:-1]
     start = jnp.where(is_valid & ((later[0] > 0) | (count == 0)), count, jnp.nan)
-    left, shares = lax.scan(share, start, (np.arange(len(chances)), chances))
+    left, shares = lax.scan(share, start, (jnp.arange(len(chances)), chances))
     return jnp.moveaxis(jnp.concatenate([shares, left[None]]), 0, -1)
 
 

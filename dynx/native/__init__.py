@@ -11,6 +11,6 @@ a run of JAX equations becomes one function, which XLA calls through its foreign
 | `expansions` | Primitives that are written in terms of others |
 | `arrays`, `workspace`, `memory` | Small arrays as scalars, larger ones as loops over memory |
 | `scalars`, `code` | Arithmetic that folds constants, and the LLVM text that it leaves |
-| `members`, `lanes`, `threads` | One program for many particles: its primitive, its code in vector lanes, and the cores |
+| `members`, `lanes`, `threads` | One program for many particles: its primitive, its vector lanes, and the cores |
 | `ffi` | Machine code, and XLA's way of calling it |
 """

@@ -11,7 +11,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dynx.native.scalars import BOOL, BYTE, INDEX, POINTER, Scalar, compare, convert, literal, llvm_type
+from dynx.native.scalars import (
+    BOOL,
+    BYTE,
+    INDEX,
+    POINTER,
+    NotInLanesError,
+    Scalar,
+    compare,
+    convert,
+    literal,
+    llvm_type,
+)
 
 # Compiling takes about a second for each 30,000, and registers spill to the stack in proportion.
 MOST_INSTRUCTIONS = 400_000
@@ -19,10 +30,6 @@ MOST_INSTRUCTIONS = 400_000
 
 class TooLargeError(Exception):
     """The function has passed its limit of instructions."""
-
-
-class NotInLanesError(Exception):
-    """A program cannot run with a member in each lane, since it needs memory of its own."""
 
 
 @dataclass

@@ -8,20 +8,31 @@ high-performance CPU programming". A member's result does not depend on its lane
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.extend.core import Var
 
 from dynx.native import interpreter, sums, threads
-from dynx.native.arrays import Array, Buffer, Filled, Place, Shape, Small, is_small
-from dynx.native.code import Code, NotInLanesError, TooLargeError
+from dynx.native.arrays import Array, Buffer, Filled, Formula, Place, Shape, Small, is_small
+from dynx.native.code import Code, TooLargeError
 from dynx.native.expansions import IN_LANES
 from dynx.native.interpreter import Program, flatten, next_small
 from dynx.native.rules import ArrayType, Call
-from dynx.native.scalars import BOOL, INDEX, POINTER, Scalar, any_lane, compare, convert, minimum, select
+from dynx.native.scalars import (
+    BOOL,
+    INDEX,
+    POINTER,
+    NotInLanesError,
+    Scalar,
+    any_lane,
+    compare,
+    convert,
+    minimum,
+    select,
+)
 from dynx.native.shapes import clamped
 from dynx.native.workspace import Workspace
 
@@ -63,18 +74,18 @@ class _Lanes(Workspace):
         if not all(is_small(array.shape) for array in arrays):
             raise NotInLanesError
         return [
-            Small.of([x.spread(self.lanes) for x in flatten(self, [array])], array.shape, array.dtype)
-            if flag
-            else array
+            Small.of([x.spread(self.lanes if flag else 1) for x in flatten(self, [array])], array.shape, array.dtype)
             for array, flag in zip(arrays, flags, strict=True)
         ]
 
 
 def _varies(array: Array) -> bool:
     """Whether it may differ between lanes."""
-    if not isinstance(array, Small):
-        return not isinstance(array, Buffer)
-    return any(entry.lanes > 1 for entry in array.entries.flat)
+    if isinstance(array, Formula):
+        return any(map(_varies, array.operands))
+    if isinstance(array, Filled):
+        return array.entry.lanes > 1
+    return isinstance(array, Small) and any(entry.lanes > 1 for entry in array.entries.flat)
 
 
 def _varying_results(program: Program, flags: Sequence[bool]) -> list[bool]:
@@ -106,7 +117,7 @@ def _arrays(scalars: Iterator[Scalar], types: Sequence[ArrayType]) -> list[Array
 
 def _while(call: Call) -> list[Array]:
     """A lane's result is kept when its test fails. Its state runs on, so a counter stays one scalar for all lanes."""
-    space: Any = call.space
+    space = cast(_Lanes, call.space)
     test, body = call["cond_jaxpr"], call["body_jaxpr"]
     tested, fixed = call["cond_nconsts"], call["cond_nconsts"] + call["body_nconsts"]
     of_test, of_body, start = call.arrays[:tested], call.arrays[tested:fixed], call.arrays[fixed:]
@@ -143,7 +154,7 @@ def _while(call: Call) -> list[Array]:
 
 
 def _scan(call: Call) -> list[Array]:
-    space: Any = call.space
+    space = cast(_Lanes, call.space)
     constants, start, stacked = interpreter.scan_operands(call)
     flags = _varying_state(call["jaxpr"], constants, start, *stacked)
     outputs = call.results[len(start) :]
@@ -165,16 +176,17 @@ def _scan(call: Call) -> list[Array]:
         ]
         return flatten(space, [*results[: len(start)], *stacks])
 
-    first = flatten(space, [*space.spread(start, flags), *_zeros(space, outputs)])
+    stacked_flags = _varying_results(call["jaxpr"], list(map(_varies, arrays)))[len(start) :]
+    first = flatten(space, space.spread([*start, *_zeros(space, outputs)], flags + stacked_flags))
     return _arrays(iter(space.code.repeat(call["length"], step, first)), call.results)
 
 
-def _zeros(space: _Lanes, types: Sequence[ArrayType]) -> list[Array]:
-    return space.spread([Filled(*type, space.code.constant(0, type.dtype)) for type in types], [True] * len(types))
+def _zeros(space: Workspace, types: Sequence[ArrayType]) -> list[Array]:
+    return [Filled(*type, space.code.constant(0, type.dtype)) for type in types]
 
 
 def _cond(call: Call) -> list[Array]:
-    space: Any = call.space
+    space = cast(_Lanes, call.space)
     code = space.code
     (index,), operands = flatten(space, call.arrays[:1]), call.arrays[1:]
 
@@ -187,15 +199,17 @@ def _cond(call: Call) -> list[Array]:
         branches = [functools.partial(run, branch, flags) for branch in call["branches"]]
         return _arrays(iter(code.switch(convert(index, INDEX), branches)), call.results)
 
+    everywhere = [True] * len(call.results)
+
     def merged(branch: Program, takes: Scalar, others: list[Scalar]) -> list[Scalar]:
         with space.only(takes):
-            own = run(branch, [True] * len(call.results))
+            own = run(branch, everywhere)
         return [select(takes, new, old).spread(space.lanes) for new, old in zip(own, others, strict=True)]
 
-    results = flatten(space, _zeros(space, call.results))
+    results = flatten(space, space.spread(_zeros(space, call.results), everywhere))
     for number, branch in enumerate(call["branches"]):
         takes = compare("eq", index, number) & space.active
-        options = [results.copy, functools.partial(merged, branch, takes, results)]
+        options: list[Callable[[], list[Scalar]]] = [results.copy, functools.partial(merged, branch, takes, results)]
         results = code.switch(convert(any_lane(takes), INDEX), options)
     return _arrays(iter(results), call.results)
 

@@ -25,6 +25,10 @@ DOUBLE = np.dtype(np.float64)
 POINTER = np.dtype(object)
 
 
+class NotInLanesError(Exception):
+    """A program cannot run with a member in each lane, as when it needs memory of its own."""
+
+
 @functools.cache
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> str:
     """The type's name in LLVM's text."""
@@ -78,6 +82,8 @@ class Scalar:
             return self
         if self.value is not None:
             return self.code.constant(self.value, self.dtype, lanes)
+        if self.lanes > 1:
+            raise NotInLanesError
         vector = llvm_type(self.dtype, lanes)
         text = (
             f"{{r}}.0 = insertelement {vector} poison, {self.type} {{0}}, i32 0\n"

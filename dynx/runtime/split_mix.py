@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from dynx.native.expansions import join_words, split_word
+
 # The step between states, and the shift and multiplier of each round that mixes one.
 _INCREMENT = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
@@ -27,14 +29,13 @@ def word(seed: Array, number: ArrayLike) -> Array:
 
 def seed_of(key: Array) -> Array:
     """The seed that one of JAX's keys stands for."""
-    halves = jax.random.key_data(key).astype(jnp.uint64)
-    return halves[0] << 32 | halves[1] if len(halves) == 2 else jax.random.bits(key, dtype=jnp.uint64)
+    halves = jax.random.key_data(key)
+    return join_words(halves) if len(halves) == 2 else jax.random.bits(key, dtype=jnp.uint64)
 
 
 def fold_in(key: Array, number: ArrayLike) -> Array:
     """Like `jax.random.fold_in`, with a key for each entry of `number`."""
-    seed = word(seed_of(key), number)
-    return jax.random.wrap_key_data(jnp.stack([seed >> 32, seed], -1).astype(jnp.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(split_word(word(seed_of(key), number)), impl="threefry2x32")
 
 
 def uniform(seed: Array, number: ArrayLike) -> Array:

@@ -12,7 +12,8 @@ from dynx.models.factored_normal import FactoredNormal
 @jax.custom_jvp
 def only_derivative(value: Array) -> Array:
     """Zero, with the derivative of `value`, which is not worked out unless that is wanted."""
-    return jnp.zeros_like(value)
+    # Under `vmap` the zero must have the axes of its derivative, which a plain constant would lack.
+    return jnp.where(False, value, 0.0)
 
 
 @only_derivative.defjvp

@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import dynx as dsx
+from dynx.system.scores import only_derivative
 from tests.helpers import close, run
 
 TIMES, COUNTS = [3, 4, 4, 9, 10, 14], [4, 3, 5, np.nan, 2, 3]
@@ -45,6 +46,16 @@ def test_the_likelihood_is_the_same_with_its_gradient_as_without():
     assert abs(slope - (by_chances(0.8001) - by_chances(0.7999)) / 0.0002) < 0.4
 
 
+def test_a_score_has_a_second_derivative_for_each_particle():
+    def total(scale):
+        return jax.vmap(lambda x: only_derivative(x * scale**3))(jnp.arange(3.0)).sum()
+
+    def in_loop(scale):
+        return jax.lax.scan(lambda so_far, _: (so_far + jax.jit(total)(scale), None), 0.0, length=2)[0]
+
+    assert (in_loop(2.0), jax.grad(in_loop)(2.0), jax.hessian(in_loop)(2.0)) == (0, 72, 72)
+
+
 def test_particles_that_turn_nan_between_data_count_as_lost():
     def step(x, u, t, t_next):
         return x + 0 * jnp.sqrt(numpyro.sample("sign", dist.Uniform(-1.0, 9.0)))
@@ -67,7 +78,7 @@ def test_memory_does_not_grow_with_particles_times_steps():
 
 
 def test_a_filter_that_loses_its_particles_says_when():
-    def model(y=None):
+    def model():
         dynamics = population(numpyro.sample("survival", dist.Uniform(0.5, 0.9)), sensors)
         return dsx.sample("f", dynamics, obs_times=TIMES, obs_values=values)
 

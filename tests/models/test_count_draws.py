@@ -98,6 +98,7 @@ def test_competing_risks_have_the_joint_law_of_a_multinomial():
     for ways in ([0], [2], [3], [0, 3]):
         assert_counts_follow(stats.binom(10**9, chances[ways].sum()), many[ways].sum(0))
     assert not none.any() and np.isnan(negative).all() and (everyone.sum(0) == 5).all()
+    assert_counts_follow(stats.binom(70, -np.expm1(-0.5)), drawn(competing_risks, [(70, [0.5])])[0, 0])
 
 
 def test_entries_of_an_array_are_independent_draws_on_xla_too():

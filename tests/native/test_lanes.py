@@ -49,6 +49,11 @@ def loops(x, i, shared):
         "shared end": lax.fori_loop(0, shared.astype(int), lambda k, s: (s[1], s[0] + k * x[0]), (0.0, 1.0)),
         "stacked": lax.scan(lambda s, row: (s + row, (s * x, 1.0)), shared, x, reverse=True),
         "long": lax.scan(lambda s, row: (0.5 * s + row, None), x, TABLE)[0],
+        "shared rows": lax.while_loop(
+            lambda s: s[0] < i,
+            lambda s: (s[0] + 1, lax.scan(lambda a, b: (a + b, a), shared, s[1])[1]),
+            (0, jnp.ones(3)),
+        ),
         "cumulative": jnp.cumsum(x),
     }
 

@@ -12,6 +12,8 @@ import time
 _LEAST_NANOSECONDS = 30_000
 # A helper that takes this many times as long as the first task has lost its core, and is offered the caller's.
 _PATIENCE = 8
+# Other programs then want the cores, so no help is asked for during this many times the wait.
+_PAUSE = 20
 # Offsets in bytes: of the interface and the context in XLA's call frame, and of two functions in the interface.
 _FRAME_API = 16
 _FRAME_CONTEXT = 24
@@ -45,6 +47,7 @@ _SHARED = """
 ; The next task, the number that are done, the holders, the number of tasks, the routine, its arguments and the modes.
 %Job = type {{i64, i64, i64, i64, ptr, ptr, %Modes}}
 @busy = internal global i64 0
+@alone_until = internal global i64 0
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
@@ -156,7 +159,10 @@ entry:
   store %Job %complete, ptr %job
   %done.at = getelementptr %Job, ptr %job, i32 0, i32 1
   %modes.at = getelementptr %Job, ptr %job, i32 0, i32 6
-  %cores = load i64, ptr inttoptr (i64 {cores} to ptr)
+  %all_cores = load i64, ptr inttoptr (i64 {cores} to ptr)
+  %alone_until = load atomic i64, ptr @alone_until monotonic, align 8
+  %is_alone = icmp slt i64 %stop, %alone_until
+  %cores = select i1 %is_alone, i64 1, i64 %all_cores
   br label %weigh
 weigh:
   %threads = phi i64 [1, %entry], [%more_threads, %ask]
@@ -194,6 +200,11 @@ look:
   br i1 %is_late, label %yield, label %wait
 yield:
   call i32 @sched_yield()
+  %resumed = call i64 @nanoseconds()
+  %lost = sub i64 %resumed, %idle_from
+  %pause = mul i64 %lost, {pause}
+  %pause_end = add i64 %resumed, %pause
+  store atomic i64 %pause_end, ptr @alone_until monotonic, align 8
   br label %wait
 end:
   call void @release(ptr %job)
@@ -214,5 +225,6 @@ def module() -> str:
         destroy=_API_DESTROY_ERROR,
         cores=ctypes.addressof(CORES),
         patience=_PATIENCE,
+        pause=_PAUSE,
         least=_LEAST_NANOSECONDS,
     )

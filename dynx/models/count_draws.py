@@ -18,9 +18,9 @@ from jax.typing import ArrayLike
 from dynx.runtime.split_mix import fold_in, normal, seed_of, uniform, word
 
 # Below this mean, inversion is the faster. Above it, no count is likely at which Stirling's series is not exact.
-_LEAST_REJECTION_MEAN = 50.0
-# Below that mean, the chance of a larger count is below the resolution of a uniform draw.
-_LARGEST_INVERTED_COUNT = 130
+_LEAST_REJECTION_MEAN = 75.0
+# Below that mean, the chance of a larger count is below the resolution of a uniform draw. Its factorial is finite.
+_LARGEST_INVERTED_COUNT = 160
 # Inversion looks whether it is done after this many counts, which is cheaper than after each.
 _COUNTS_PER_TEST = 4
 # Of log k! - (k + 1/2) log z + z - log √(2π), in the odd powers of 1/z, for z = k + 1.
@@ -65,8 +65,9 @@ def _by_inversion(seeds: Array, wanted: Array, log_of_zero: Array, a: Array, b: 
         k, chance, left, counts = state
         for _ in range(_COUNTS_PER_TEST):
             counts = jnp.where(left >= 0, k, counts)
-            chance *= a * (1 / k) - b
-            left -= chance
+            # Both are held times k!, which spares a division.
+            chance *= a - b * k
+            left = left * k - chance
             k += 1
         return k, chance, left, counts
 

@@ -49,7 +49,7 @@ def assert_counts_follow(law, counts):
 
 
 def test_poisson_draws_from_tiny_to_huge_rates():
-    rates = [1e-4, 0.7, 9, 49.99, 50, 137.5, 1e4, 1e10, 1e15]
+    rates = [1e-4, 0.7, 9, 74.99, 75, 137.5, 1e4, 1e10, 1e15]
     *draws, at_zero, negative, infinite, undefined = drawn(poisson, [[x] for x in [*rates, 0, -1, np.inf, np.nan]])
     for rate, counts in zip(rates, draws, strict=True):
         assert_counts_follow(stats.poisson(rate), counts)
@@ -57,8 +57,8 @@ def test_poisson_draws_from_tiny_to_huge_rates():
 
 
 def test_binomial_draws_from_tiny_to_huge_counts():
-    small = [(1, 0.3), (2, 0.5), (7, 0.999), (40, 1e-5), (99, 0.5), (22_362, 1e-3), (1e15, 3e-15), (1e9, 1 - 2e-8)]
-    cases = [*small, (100, 0.5), (300, 0.8), (1e4, 0.01), (1e15, 6e-14), (1e6, 0.3), (1e10, 0.6), (1e15, 0.5)]
+    small = [(1, 0.3), (2, 0.5), (7, 0.999), (40, 1e-5), (149, 0.5), (22_362, 1e-3), (1e15, 3e-15), (1e9, 1 - 2e-8)]
+    cases = [*small, (150, 0.5), (400, 0.8), (1e4, 0.01), (1e15, 8e-14), (1e6, 0.3), (1e10, 0.6), (1e15, 0.5)]
     certain = [(0, 0.3), (0, 1), (9, 0), (9, 1), (1e12, 1)]
     invalid = [(-1, 0.5), (2.5, 0.5), (np.inf, 0.5), (np.nan, 0.5), (3, -0.1), (3, 1.1), (3, np.nan), (0, np.nan)]
     draws = iter(drawn(binomial, cases + certain + invalid))

@@ -145,6 +145,11 @@ def test_powers_in_vectors_are_right_to_the_last_digit():
     rng = np.random.default_rng(0)
     x, y = np.exp(rng.normal(size=4000) * np.repeat([0.3, 20], 2000)), rng.uniform(-8, 8, 4000)
     assert_same(lax.pow, x, y, rtol=5e-16)
+
+    def with_one_scalar(v, s):
+        return [lax.pow(*pair) for c in (0.0, 1.0, 0.5, 10.0, -2.0, np.inf, s) for pair in ((c, v), (v, c))]
+
+    assert_same(with_one_scalar, values(rng, 70), np.float64(1.7), rtol=5e-16)
     bases, exponents = np.meshgrid(np.arange(100.0), np.arange(8.0))
     np.testing.assert_array_equal(compiled(lax.pow)(bases, exponents), bases.astype(int) ** exponents.astype(int))
     assert_same(lambda x: (1e17 * x).astype(int), values(rng, 200) * 30)

@@ -15,6 +15,7 @@ for name in sys.argv[1:] or [
     "guided",
     "linear",
     "nonlinear",
+    "particles",
     "ode",
     "stiff",
     "doses",

@@ -7,7 +7,8 @@ import scipy.stats
 import dynx as dsx
 from dynx.gaussian.factors import checked, psd_factor, triangularize
 from dynx.gaussian.linear_sde import invariant_step, linear_step
-from dynx.gaussian.noise import split_mix, standard_normal
+from dynx.gaussian.noise import standard_normal
+from dynx.runtime.split_mix import word
 from tests.helpers import KEY, close, differences
 from tests.oracles.dense import discretize
 
@@ -61,7 +62,8 @@ def test_a_singular_normal_has_scipys_density_on_its_subspace():
 
 
 def test_split_mix_gives_its_published_words():
-    assert split_mix(np.uint64(1234567), 3).tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    words = word(np.uint64(1234567), np.arange(3))
+    assert words.tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
 
 
 def test_the_noise_is_normal_and_independent():

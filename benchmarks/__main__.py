@@ -16,6 +16,7 @@ for name in sys.argv[1:] or [
     "linear",
     "time_series",
     "nonlinear",
+    "particles",
     "ode",
     "stiff",
     "doses",

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynx.aliases import Tree
+from dynx.aliases import Real, Tree
 from dynx.gaussian.algebra import Gaussian
 from dynx.runtime.lanes import map_lanes
+from dynx.runtime.split_mix import fold_in
 from dynx.system.scores import only_derivative, scored_draw
 from dynx.system.series import Step
 from dynx.system.system import System
@@ -35,6 +36,11 @@ def row_keys(step: Step, seed: int, purpose: Purpose, count: int = 1) -> Array:
     return jax.random.split(jax.random.fold_in(step.key, _STREAMS_PER_SEED * seed + purpose), count)
 
 
+def move_key(step: Step, seed: int) -> Array:
+    """The key into which each particle folds its number, for the key of its move."""
+    return fold_in(step.key, _STREAMS_PER_SEED * seed + Purpose.MOVE)
+
+
 class Cloud(NamedTuple):
     """Weighted particles, `(d, N)`, each plus the Gaussian noise `pending`, which is drawn once the data are seen."""
 
@@ -54,7 +60,7 @@ def systematic_resample(key: Array, log_weights: Array) -> Array:
     ).astype(jnp.int32)
 
 
-def resample_if_uneven(key: Array, values: Tree, log_weights: Array, ess_threshold: float) -> tuple[Tree, Array, Array]:
+def resample_if_uneven(key: Array, values: Tree, log_weights: Array, ess_threshold: Real) -> tuple[Tree, Array, Array]:
     """The particles' `values`, `(..., N)`, their normalized log weights and their ancestors, resampled if need be."""
     count = len(log_weights)
     frozen = lax.stop_gradient(log_weights)

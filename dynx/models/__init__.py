@@ -17,15 +17,15 @@ from dynx.models.lag_coefficients import InvertibleCoefficients, StationaryCoeff
 from dynx.models.lti import LTI_continuous, LTI_discrete
 from dynx.models.multivariate import Correlated, Factors
 from dynx.models.priors import IntegratedWiener, Matern, Periodic
+from dynx.models.reactions import ReactionStateEvolution
 from dynx.models.starts import Diffuse, Stationary, SteadyState
 from dynx.models.triggers import Trigger
 
 __all__ = [
     "ARIMA", "HMM", "Autoregression", "ContinuousTimeStateEvolution", "Correlated", "Cycle", "Diffuse",
-    "DiracDeltaObservation", "DiscreteTimeStateEvolution",
-    "DynamicalModel", "FactoredNormal", "Factors", "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener",
-    "InvertibleCoefficients",
-    "LTI_continuous", "LTI_discrete", "Level", "LinearGaussianObservation", "LinearGaussianStateEvolution",
-    "MarkovRegimes", "Matern", "Periodic", "Regression", "Seasonal", "SecondOrderStateEvolution", "Stationary",
+    "DiracDeltaObservation", "DiscreteTimeStateEvolution", "DynamicalModel", "FactoredNormal", "Factors",
+    "GaussianObservation", "GaussianStateEvolution", "IntegratedWiener", "InvertibleCoefficients", "LTI_continuous",
+    "LTI_discrete", "Level", "LinearGaussianObservation", "LinearGaussianStateEvolution", "MarkovRegimes", "Matern",
+    "Periodic", "ReactionStateEvolution", "Regression", "Seasonal", "SecondOrderStateEvolution", "Stationary",
     "StationaryCoefficients", "SteadyState", "Trend", "Trigger", "VectorAutoregression", "batched", "structural",
 ]  # fmt: skip

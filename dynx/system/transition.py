@@ -79,6 +79,11 @@ class Transition(Node):
         return False
 
     @property
+    def is_strict(self) -> bool:
+        """Whether one draw that is NaN shows the model to be wrong, so that a filter may not go on without it."""
+        return False
+
+    @property
     def motion(self) -> "Transition":
         """The part that takes time, without any jumps before it."""
         return self
@@ -160,6 +165,10 @@ class Wrapper(Transition):
     @property
     def law_name(self) -> str:
         return self.inner.law_name
+
+    @property
+    def is_strict(self) -> bool:
+        return self.inner.is_strict
 
     def inputs_of(self, step: Step) -> Inputs:
         return self.inner.inputs_of(step)

@@ -20,6 +20,7 @@ from jax import Array, lax
 
 from dynx.aliases import Control, Real
 from dynx.models.reactions import slowing
+from dynx.runtime.split_mix import fold_in, seed_of, uniform
 from dynx.staging.leaves import is_perturbed, partition
 from dynx.system.reactions.network import Network, is_rate
 from dynx.system.scores import only_derivative, scored_draw
@@ -119,10 +120,10 @@ def _burst(stretch: Stretch, x: Array, at: Array, chosen: Array, key: Array) -> 
     network = stretch.network
     noisy = np.array(network.noisy)
     takes = network.stoichiometry.takes[noisy]
-    leap_key, binomial_key, poisson_key = jax.random.split(key, 3)
-    uniform, other = jax.random.uniform(leap_key, (2,))
+    binomial_key, poisson_key = fold_in(key, 0), fold_in(key, 1)
+    share, exponential = uniform(seed_of(key), 2), -jnp.log(uniform(seed_of(key), 3))
     exposure = network.variances * network.rates(*stretch.point(x, at))[noisy]
-    worth = -jnp.log1p(-other) * jnp.expm1(uniform * jnp.log1p(exposure)) * chosen[noisy]
+    worth = exponential * jnp.expm1(share * jnp.log1p(exposure)) * chosen[noisy]
     count = score = jnp.zeros(())
     if takes.any():
         supply = jnp.maximum(jnp.floor(network.stoichiometry.supplies(x, noisy) @ (chosen[noisy] * takes)), 1)
@@ -138,15 +139,15 @@ def _step(stretch: Stretch, path: Path, key: Array) -> tuple[Array, Path]:
     """On to the next event, or as far as the next is known not to come; and the score of that."""
     network, x = stretch.network, path.x
     fixed = lax.stop_gradient(stretch)
-    key = jax.random.fold_in(key, path.steps.astype(jnp.uint32))
-    for_time, for_kind = jax.random.uniform(key, (2,))
+    key = fold_in(key, path.steps)
+    for_time, for_kind = uniform(seed_of(key), 0), uniform(seed_of(key), 1)
     if network.is_steady:
         total = fixed.intensities(x, path.at).sum()
         window = Window(1 - path.at, total, path.width, jnp.where(jnp.isnan(total), path.at, -1.0))
     else:
         window = window_ahead(fixed, path)
     # The waiting time has no memory, so one that overshoots the window is simply dropped.
-    exponential = -jnp.log1p(-for_time)
+    exponential = -jnp.log(for_time)
     arrives = exponential < window.bound * window.width
     passed = jnp.where(arrives, exponential / window.bound, jnp.nan_to_num(window.width))
     at = jnp.where(passed >= 1 - path.at, 1.0, path.at + passed)
@@ -158,7 +159,7 @@ def _step(stretch: Stretch, path: Path, key: Array) -> tuple[Array, Path]:
     hazard = passed * sum(stretch.intensities(x, node).sum() for node in nodes) / len(nodes)
     score = only_derivative(jnp.log(jnp.where(reached[-1], chosen @ intensities, 1.0)) - hazard)
     if network.noisy:
-        more, own = _burst(stretch, x, at, chosen, jax.random.fold_in(key, 0))
+        more, own = _burst(stretch, x, at, chosen, fold_in(key, 2))
         chosen, score = chosen * (1 + more), score + own
 
     after = x + chosen @ network.stoichiometry.changes

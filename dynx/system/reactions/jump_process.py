@@ -20,6 +20,7 @@ from dynx.ode.held_evolution import with_modes
 from dynx.ode.switches import Switches
 from dynx.runtime.adaptive import adaptive_loop
 from dynx.runtime.loops import select
+from dynx.runtime.split_mix import fold_in
 from dynx.system.reactions.events import Path, Stretch, through_events
 from dynx.system.reactions.leaps import through_leaps
 from dynx.system.reactions.network import Network, is_count, later_forces
@@ -38,8 +39,9 @@ _DRAWS_IN_TIME_CONSTANT = 10
 _MOST_FORCE_DRAWS = 100_000
 # Where leaps are allowed, they take over at a rate that would give a gap more events than this.
 _EVENTS_BEFORE_LEAPING = 500
-# To tell why a draw failed, it is made again up to this many times.
-_MOST_TRIES = 1000
+# To tell why a draw failed, it is made again up to this many times, or until there have been that many events.
+_MOST_TRIES = 100_000
+_EVENTS_OF_ALL_TRIES = 10**8
 
 
 class _Walk(NamedTuple):
@@ -78,6 +80,10 @@ class JumpProcess(Transition):
         return False
 
     @property
+    def is_strict(self) -> bool:
+        return True
+
+    @property
     def cuts_gaps(self) -> bool:
         return True
 
@@ -92,7 +98,7 @@ class JumpProcess(Transition):
         """The walk `dt` later, if the forces may run straight for that long."""
         network = self.network
         x, z = walk.y[: network.size], walk.y[network.size :]
-        force_key, event_key = jax.random.split(jax.random.fold_in(key, walk.stretches.astype(jnp.uint32)))
+        force_key, event_key = (fold_in(key, 2 * walk.stretches + number) for number in range(2))
         later = z if network.forces is None else draw(later_forces(network.forces, z, dt), force_key)
         windows = _FEWEST_WINDOWS if network.rates.uses(TIME) else _FEWEST_LEAPS
         widest = lax.stop_gradient(jnp.minimum(inputs.dt / (windows * dt), 1.0))
@@ -145,18 +151,17 @@ class JumpProcess(Transition):
 
     def scored_draw(self, key: Array, x: Array, inputs: Inputs) -> tuple[Array, Array]:
         walk = self._walk(key, x, inputs)
-        # A filter would drop one undefined particle, and so fit another model. With NaN for its weight it fails.
-        return jnp.where(walk.failed > 0, jnp.nan, walk.y), jnp.where(walk.failed > 0, jnp.nan, walk.score)
+        return jnp.where(walk.failed > 0, jnp.nan, walk.y), walk.score
 
     def draw(self, key: Array, x: Array, inputs: Inputs) -> Array:
         return self.scored_draw(key, x, inputs)[0]
 
     def _failed_walk(self, y: Array, inputs: Inputs) -> _Walk:
-        """The first of several draws that fails, or else the last. Together they take about `most_events`."""
+        """The first of several draws that fails, or else the last."""
 
         def goes_on(state: tuple[Array, Array, _Walk]) -> Array:
             tries, steps, walk = state
-            return (walk.failed == 0) & (tries < _MOST_TRIES) & (steps < _MOST_TRIES**0.5 * self.most_events)
+            return (walk.failed == 0) & (tries < _MOST_TRIES) & (steps < _EVENTS_OF_ALL_TRIES)
 
         def again(state: tuple[Array, Array, _Walk]) -> tuple[Array, Array, _Walk]:
             walk = self._walk(jax.random.key(state[0]), y, inputs)

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from dynx.gaussian.linear_sde import fastest_rate
 from dynx.models.count_draws import poisson, standard_gamma
+from dynx.runtime.split_mix import fold_in
 from dynx.system.reactions.events import Path, Stretch, is_running, window_ahead
 from dynx.system.reactions.network import Network
 from dynx.system.reactions.steps import turns
@@ -27,7 +28,7 @@ def _fired(network: Network, key: Array, x: Array, means: Array, dt: Array) -> A
     stoichiometry = network.stoichiometry
     means = jnp.maximum(means, 0)
     if network.variances is not None:
-        key, noise_key = jax.random.split(key)
+        key, noise_key = fold_in(key, 0), fold_in(key, 1)
         shape = jnp.maximum(dt / jnp.maximum(network.variances, _LEAST_VARIANCE * dt), _LEAST_VARIANCE)
         means = means.at[np.array(network.noisy)].multiply(standard_gamma(noise_key, jnp.nan_to_num(shape)) / shape)
     counts = poisson(key, means)
@@ -58,15 +59,16 @@ def _leap(stretch: Stretch, path: Path, key: Array) -> Path:
     fourth = rates(x + 2 * half * third @ changes, path.at + 2 * half)
     means = half * (first + 2 * second + 2 * third + fourth) / 3
 
-    keys = jax.random.split(jax.random.fold_in(key, path.steps.astype(jnp.uint32)))
+    key = fold_in(key, path.steps)
 
     # The two draws are one piece of code, which is compiled once.
-    def draw(x: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
-        key, is_second = own
+    def draw(x: Array, is_second: Array) -> tuple[Array, None]:
         rest = means - half * first + 2 * half * (rates(x, path.at + half) - second)
-        return _fired(network, key, x, jnp.where(is_second, rest, half * first), half * stretch.dt), None
+        return _fired(
+            network, fold_in(key, is_second), x, jnp.where(is_second, rest, half * first), half * stretch.dt
+        ), None
 
-    after, _ = lax.scan(draw, x, (keys, np.array([False, True])))
+    after, _ = lax.scan(draw, x, np.array([False, True]))
     is_undefined = window.undefined_at >= 0
     failed = is_undefined | (jnp.isnan(after).any() & (half > 0)) | (path.steps >= stretch.most_steps)
     at = jnp.where(window.width >= 1 - path.at, 1.0, path.at + window.width)

@@ -16,6 +16,8 @@ from dynx.system.transitions.field import TIME
 
 # A filter's algebra on the forces may leave this much rounding in a count.
 _ROUNDING = 1e-9
+# Rates are read a hair inside a gap, which a message need not show.
+_SHOWN_DIGITS = 5
 
 
 class Network(Node):
@@ -109,7 +111,7 @@ class Network(Node):
 
     def _place(self, y: AnyArray, t: Real) -> str:
         counts = ", ".join(f"{count:.10g}" for count in np.asarray(y)[: self.size])
-        return f"at t = {float(t):g}, where the state is [{counts}]"
+        return f"at t = {round(float(t), _SHOWN_DIGITS):g}, where the state is [{counts}]"
 
 
 def is_count(x: AnyArray) -> AnyArray:

@@ -105,10 +105,9 @@ class ReactionSteps(Simulated):
     def law_name(self) -> str:
         return "euler_multinomial"
 
-    def scored_draw(self, key: Array, x: Array, inputs: Inputs) -> tuple[Array, Array]:
-        after, score = super().scored_draw(key, x, inputs)
-        # A filter would drop one undefined particle, and so fit another model. With NaN for its weight it fails.
-        return after, jnp.where(jnp.isnan(after).any(), jnp.nan, score)
+    @property
+    def is_strict(self) -> bool:
+        return True
 
     def explain_failure(self, x: Array, inputs: Inputs) -> str | None:
         network, at = self.network, (x, inputs.u, inputs.t)

@@ -37,9 +37,9 @@ class _Origin(NamedTuple):
 
 
 def sample_backward(
-    system: System, series: Series, last: Cloud, clouds: Cloud, seed: int, proposals: int = _PROPOSALS
+    system: System, series: Series, last: Cloud, clouds: Cloud, seed: int, proposals: int = _PROPOSALS, count: int | None = None
 ) -> Paths:
-    """As many paths as particles, given the filter's `clouds` of all rows and the `last` of them."""
+    """`count` paths, or as many as particles, given the filter's `clouds` of all rows and the `last` of them."""
 
     def drawn(laws: Gaussian, key: Array) -> Array:
         if not can_defer(system):
@@ -52,13 +52,16 @@ def sample_backward(
         if not system.transition.has_density:
             return _Heads(earlier.particles.T[chosen], chosen), here
         origin = functools.partial(_origin, system, step, earlier, here)
-        keys = row_keys(step, seed, Purpose.BACKWARD_PROPOSALS, proposals)
-        chosen = _reconsider(keys, chosen, earlier, origin, step.moves)
+        key = row_keys(step, seed, Purpose.BACKWARD_PROPOSALS)[0]
+        chosen = _reconsider(key, proposals, chosen, earlier, origin, step.moves)
         before = drawn(origin(chosen).law, row_keys(step, seed, Purpose.BACKWARD_NOISE)[0])
         return _Heads(jnp.where(step.moves, before, here), chosen), here
 
     keys = row_keys(series.at(0), seed, Purpose.PATH_ENDS, 2)
-    chosen = systematic_resample(keys[0], last.log_weights)
+    if count is None:
+        chosen = systematic_resample(keys[0], last.log_weights)
+    else:
+        chosen = _by_weight(keys[0], last.log_weights, (count,))
     ends = drawn(last.pending._replace(mean=last.particles.T[chosen]), keys[1])
     _, paths = series.scan(back, _Heads(ends, chosen), clouds, previous_row(clouds), reverse=True)
     return Paths(paths)
@@ -79,18 +82,26 @@ def _origin(system: System, step: Step, earlier: Cloud, here: Array, chosen: Arr
     return _Origin(*jax.vmap(one, out_axes=(axes, 0))(earlier.particles.T[chosen], here))
 
 
-def _reconsider(keys: Array, chosen: Array, earlier: Cloud, origin: Callable[[Array], _Origin], moves: Array) -> Array:
-    """One Metropolis–Hastings step for each key, over which particle each path came from."""
-    count = len(chosen)
+def _by_weight(key: Array, log_weights: Array, shape: tuple[int, ...]) -> Array:
+    """Independent draws of particles' numbers."""
+    return jax.random.choice(key, len(log_weights), shape, p=jnp.exp(log_weights)).astype(jnp.int32)
 
-    def propose(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+
+def _reconsider(
+    key: Array, proposals: int, chosen: Array, earlier: Cloud, origin: Callable[[Array], _Origin], moves: Array
+) -> Array:
+    """Metropolis–Hastings steps over which particle each path came from."""
+
+    def propose(carry: tuple[Array, Array], drawn: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
         current, current_score = carry
-        keys = jax.random.split(key)
-        proposal = jax.random.choice(keys[0], count, (count,), p=jnp.exp(earlier.log_weights)).astype(jnp.int32)
+        proposal, coin = drawn
         score = origin(proposal).log_density
         # Proposals are drawn by the filter's weights, which therefore cancel from the ratio.
-        accept = moves & (jnp.log(jax.random.uniform(keys[1], (count,))) < score - current_score)
+        accept = moves & (jnp.log(coin) < score - current_score)
         return (jnp.where(accept, proposal, current), jnp.where(accept, score, current_score)), None
 
-    (chosen, _), _ = lax.scan(propose, (chosen, origin(chosen).log_density), keys)
+    keys = jax.random.split(key)
+    shape = (proposals, len(chosen))
+    draws = (_by_weight(keys[0], earlier.log_weights, shape), jax.random.uniform(keys[1], shape))
+    (chosen, _), _ = lax.scan(propose, (chosen, origin(chosen).log_density), draws)
     return chosen

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, replace
 
+from dynx.effects.filter_noise import with_tuned_particles
 from dynx.effects.stack import INFER, Handler, Inference, Site
 from dynx.filters.discrete.hmm import HMMConfig
 from dynx.filters.ensemble import EnKFConfig
@@ -58,4 +59,5 @@ class Filter(Handler):
         check_config(self, self.filter_config)
 
     def rewrite(self, site: Site) -> Site:
-        return replace(site, inference=Inference(self.filter_config, smooth=False, record=self.record))
+        config = with_tuned_particles(self.filter_config, site)
+        return replace(site, inference=Inference(config, smooth=False, record=self.record))

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, replace
 
+from dynx.effects.filter_noise import with_tuned_particles
 from dynx.effects.stack import INFER, Handler, Inference, Site
 from dynx.filters.protocol import FilterConfig
 from dynx.inference.filters import check_config
@@ -32,4 +33,5 @@ class Smoother(Handler):
         check_config(self, self.smoother_config)
 
     def rewrite(self, site: Site) -> Site:
-        return replace(site, inference=Inference(self.smoother_config, smooth=True, record=self.record))
+        config = with_tuned_particles(self.smoother_config, site)
+        return replace(site, inference=Inference(config, smooth=True, record=self.record))

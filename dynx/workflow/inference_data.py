@@ -12,6 +12,7 @@ from numpyro.infer import HMC, MCMC
 
 from dynx.aliases import AnyArray
 from dynx.effects.plates import PATH_NOISE
+from dynx.inference.pmmh import PMMH
 from dynx.results.estimates import Timed
 from dynx.results.result import Result
 from dynx.workflow.approximation import FEWEST_DRAWS, Check, Checker, sites_to_check
@@ -20,6 +21,7 @@ from dynx.workflow.population import SampledPopulation
 from dynx.workflow.posterior_draws import (
     BoundModel,
     Outcome,
+    Replay,
     Trace,
     is_factor,
     is_latent,
@@ -63,7 +65,23 @@ def _sample_stats(source: MCMC | Mapping[str, object]) -> dict[str, np.ndarray]:
         stats["lp"] = -stats.pop("potential_energy")
     if "n_steps" in stats:
         stats["tree_depth"] = np.log2(np.maximum(stats["n_steps"], 1)).astype(int) + 1
+    if isinstance(kernel := getattr(source, "sampler", None), PMMH) and kernel.n_particles and "lp" in stats:
+        stats["n_particles"] = np.full(stats["lp"].shape, max(kernel.n_particles.values()))
     return stats
+
+
+def _replay(source: MCMC | Mapping[str, object], trace: Trace) -> Replay | None:
+    """The filters that `PMMH` accepted, if it made the draws."""
+    if not isinstance(source, MCMC) or not isinstance(kernel := source.sampler, PMMH) or not kernel.n_particles:
+        return None
+    # Predictions among the data may add rows, which changes the noise. More particles then keep the paths' bias small.
+    adds_rows = any(
+        not np.array_equal(own.forecast.per_series.timeline.observed, own.problem.per_series.timeline.observed)
+        for own in series_results(trace).values()
+        if own.forecast is not None
+    )
+    factor = max(kernel.particle_factor, 1.0) if adds_rows else kernel.particle_factor
+    return Replay(np.asarray(source.get_extra_fields()["noise"]), factor)
 
 
 def to_arviz(
@@ -88,7 +106,7 @@ def to_arviz(
     | `approximation` | If a method was checked: the `verdict`, `error`, `error_mcse` and `pareto_k` |
 
     Other observed sites are in `observed_data`, `posterior_predictive` and `log_likelihood` too. No plate
-    is subsampled.
+    is subsampled. After `PMMH` each path comes from the particles that were accepted with its draw.
 
     Where a site's method is approximate, its likelihood is held against a particle filter's unbiased estimate.
     If the difference varies enough over the draws to matter, they are resampled by it, and the paths come from
@@ -132,7 +150,7 @@ def to_arviz(
             )
         draws = bound.complete(draws, trace, key)
         keys = jax.random.split(key, math.prod(shape))
-        outcomes = bound.outcomes(draws, keys, {}, bar)
+        outcomes = bound.outcomes(draws, keys, {}, bar, _replay(mcmc_or_draws, trace))
         # A particle filter's draws are exact unless a sampler followed the gradient of one fixed estimate.
         is_hmc = isinstance(getattr(mcmc_or_draws, "sampler", None), HMC)
         sites = sites_to_check(trace, particles_are_exact=not is_hmc) if correct and _is_posterior(draws) else {}

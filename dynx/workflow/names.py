@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
 from dynx.aliases import AnyArray
 
@@ -22,6 +23,15 @@ def named_leaves(values: Mapping[str, object]) -> dict[str, AnyArray]:
         name + "".join(f".{jax.tree_util.keystr((key,), simple=True)}" for key in path): leaf
         for name, value in values.items()
         for path, leaf in jax.tree.leaves_with_path(value)
+    }
+
+
+def named_entries(values: Mapping[str, object]) -> dict[str, float]:
+    """Each number of each site's value, named as in `scales[0]`."""
+    return {
+        name + (str(list(index)) if index else ""): float(entry)
+        for name, value in named_leaves(values).items()
+        for index, entry in np.ndenumerate(np.asarray(value))
     }
 
 

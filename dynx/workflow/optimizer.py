@@ -88,9 +88,19 @@ def minimize(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], x: np.
             break
         x = x + better
     if not decrement < _LARGEST_DECREMENT:
-        raise RuntimeError(
-            "fit found no maximum. Try other init_values or proper priors; "
-            "a particle filter's likelihood is too rough for it."
-        )
+        raise RuntimeError("fit found no maximum. Try other init_values, more n_starts or proper priors.")
     stds = np.where(curvature > _LEAST_CURVATURE, 1 / np.sqrt(np.maximum(curvature, _LEAST_CURVATURE)), np.inf)
     return Minimum(x, axes, stds)
+
+
+def lowest_minimum(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], starts: np.ndarray) -> Minimum:
+    """The best that any of the starts, `(k, n)`, leads to. If all of them fail, the first one's error is raised."""
+    found, failures = [], []
+    for start in starts:
+        try:
+            found.append(minimize(objective, start))
+        except (ValueError, RuntimeError) as failure:
+            failures.append(failure)
+    if not found:
+        raise failures[0]
+    return min(found, key=lambda minimum: objective(minimum.point)[0])

@@ -1,7 +1,7 @@
 """Maximum-likelihood and MAP estimates of any NumPyro model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -9,20 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
-from numpyro.infer import init_to_median
-from numpyro.infer.util import compute_log_probs
 
-from dynx.aliases import Real
-from dynx.effects.plates import PATH_NOISE
+from dynx.checks import check_count
+from dynx.results.result import raw_key
 from dynx.workflow.approximation import sites_to_check
 from dynx.workflow.checked_optimum import Densities, checked_optimum
-from dynx.workflow.names import named_leaves
-from dynx.workflow.optimizer import Minimum, central_differences, minimize
-from dynx.workflow.posterior_draws import Trace
+from dynx.workflow.names import named_entries
+from dynx.workflow.noisy_optimizer import NoisyMaximum
+from dynx.workflow.objective import Objective
+from dynx.workflow.optimizer import Minimum, central_differences, lowest_minimum
+from dynx.workflow.particle_fit import ParticleSearch
 from dynx.workflow.progress import progress
-from dynx.workflow.whole_model import IndexableArray, Message, WholeModel, as_arrays
+from dynx.workflow.whole_model import IndexableArray
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +29,11 @@ if TYPE_CHECKING:
 _CONSTRAINT_STEP = 1e-6
 # A parameter's slope along an axis counts if it is this share of its largest; less is taken as numerical error.
 _LEAST_SLOPE_SHARE = 1e-4
+# Under particles: the default number of starts, and the Monte Carlo errors that are aimed for, of the estimates in
+# standard errors and of the log-likelihood.
+_PARTICLE_STARTS = 8
+_POINT_TOLERANCE = 0.07
+_HEIGHT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class FitResult:
         log_likelihood: The log-likelihood at the estimate.
         approximation: What the check of an approximate method found: `"passed"`, `"corrected"` or
             `"inconclusive"`. `None` if nothing was checked.
+        mcse: Under a particle filter, each estimate's Monte Carlo standard error: how much it would vary with
+            `rng_key`. Else `None`.
+        log_likelihood_mcse: The same of `log_likelihood`, or 0.
+        n_particles: The number of particles that the search ended with, by site; or `None`.
 
     Examples:
         >>> estimate = dsx.FitResult({"level": np.array(3.0)}, {"level": np.array(0.5)}, log_likelihood=-10.7)
@@ -56,53 +63,31 @@ class FitResult:
     standard_errors: dict[str, Any]
     log_likelihood: float
     approximation: str | None = None
+    mcse: dict[str, Any] | None = None
+    log_likelihood_mcse: float = 0.0
+    n_particles: dict[str, int] | None = None
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each number."""
         import pandas as pd
 
-        errors = named_leaves(self.standard_errors)
-        rows = {
-            name + (str(list(index)) if index else ""): (np.asarray(value)[index], errors[name][index])
-            for name, value in named_leaves(self.params).items()
-            for index in np.ndindex(value.shape)
-        }
-        return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "standard_error"])
+        columns = {"estimate": self.params, "standard_error": self.standard_errors, "mcse": self.mcse}
+        return pd.DataFrame({label: named_entries(own) for label, own in columns.items() if own is not None})
 
 
-class _Point(NamedTuple):
-    """What the search reports beside its objective."""
+class Optimum(NamedTuple):
+    """A maximum in unconstrained coordinates.
 
-    log_likelihood: Real
-    params: dict[str, Array]
-    terms: dict[str, Array]
+    Attributes:
+        verdict, error: Of the check of approximate methods, and what its correction takes from the log density.
+        particles, noisy: If particles estimate the likelihood, the search and what it found.
+    """
 
-
-def _support(site: Message) -> constraints.Constraint:
-    return site["fn"].support if site["type"] == "sample" else site["kwargs"].get("constraint", constraints.real)
-
-
-def _is_free(site: Message) -> bool:
-    return site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
-
-
-def _starting_trace(model: Callable[[], object], given: dict[str, Array]) -> Trace:
-    """The model's sites, with the parameters at the given values or else at their priors' medians."""
-
-    def start(site: Message) -> Array | None:
-        return given[site["name"]] if _is_free(site) and site["name"] in given else init_to_median(site)
-
-    sites = handlers.trace(handlers.substitute(model, substitute_fn=start)).get_trace()
-    free = {name: site for name, site in sites.items() if _is_free(site)}
-    if not free or any(_support(site).is_discrete for site in free.values()):
-        raise ValueError(
-            "fit needs real parameters, and no discrete ones. Declare them with numpyro.sample or numpyro.param."
-        )
-    if any(site.get("infer", {}).get(PATH_NOISE) for site in free.values()):
-        raise ValueError("fit needs the path integrated out, and LatentPath samples it. Use NUTS or SVI, or Filter.")
-    if unknown := [name for name in given if name not in sites]:
-        raise ValueError(f"init_values names {unknown}, but the model's parameters are {list(free)}.")
-    return sites
+    minimum: Minimum
+    verdict: str | None = None
+    error: float = 0.0
+    particles: ParticleSearch | None = None
+    noisy: NoisyMaximum | None = None
 
 
 def fit(
@@ -110,7 +95,9 @@ def fit(
     *args: object,
     method: str = "map",
     init_values: Mapping[str, object] | None = None,
+    n_starts: int | None = None,
     correct: bool = True,
+    rng_key: Array | None = None,
     progress_bar: bool = True,
     **kwargs: object,
 ) -> FitResult:
@@ -120,13 +107,19 @@ def fit(
     unbiased estimate around the maximum. If the difference varies enough to matter, the estimates, their standard
     errors and the log-likelihood are corrected for it.
 
+    Under `PFConfig` the search is iterated filtering (IF2) from several starts. Newton steps on many estimates finish
+    it, with more particles if the likelihood is too noisy, and give the Monte Carlo errors too.
+
     Args:
         model: A NumPyro model, under its handlers.
         *args: The model's arguments.
         method: `"map"` finds the mode of the posterior density. `"mle"` leaves the priors out and keeps only
             their supports.
         init_values: Where the search starts, by site; the priors' medians by default.
+        n_starts: The number of searches, of which the best is returned: 8 under `PFConfig`, else 1. All but the first
+            start at random, about as far from it as the priors are wide.
         correct: Whether to check approximate methods, and correct the estimates where that is needed.
+        rng_key: The key for the starts and the particles; a fixed one by default.
         progress_bar: Whether a call that takes more than a few seconds shows its progress.
         **kwargs: The model's keyword arguments.
 
@@ -146,70 +139,71 @@ def fit(
         >>> float(estimate.params["level"].round(6)), float(estimate.standard_errors["level"].round(6))
         (3.0, 0.5)
     """
-    if method not in ("map", "mle"):
-        raise ValueError(f'method must be "map" or "mle", got {method!r}.')
-    whole = handlers.seed(WholeModel(lambda: model(*args, **kwargs)), 0)
-    with jax.enable_x64(True), progress("fit", "gradients", show=progress_bar) as bar:
-        trace = _starting_trace(whole, as_arrays(init_values or {}))
-        free = {name: site for name, site in trace.items() if _is_free(site)}
-        unconstrained = {
-            name: jax.tree.map(
-                lambda leaf, site=site: biject_to(_support(site)).inv(jnp.asarray(leaf, float)), site["value"]
-            )
-            for name, site in free.items()
-        }
-        start, unravel = ravel_pytree(unconstrained)
+    with jax.enable_x64(True), progress("fit", "evaluations", show=progress_bar) as bar:
+        objective = Objective(lambda: model(*args, **kwargs), method, init_values, bar)
+        optimum = find_optimum(objective, n_starts, rng_key, correct=correct)
+        minimum = optimum.minimum
+        best = objective.point_at(minimum.point)
+        flat_params, unravel = ravel_pytree(best.params)
+        slopes = central_differences(
+            lambda flat: np.asarray(ravel_pytree(objective.params_at(flat))[0]),
+            minimum.point,
+            np.full(len(minimum.point), _CONSTRAINT_STEP),
+        )
 
-        def model_at(flat: Array) -> Callable[[], object]:
-            values = unravel(flat)
+        def by_site(flat: np.ndarray) -> dict[str, Any]:
+            return jax.device_get(unravel(jnp.asarray(flat, flat_params.dtype)))
 
-            def constrain(site: Message) -> Array | None:
-                return jax.tree.map(biject_to(_support(site)), values[site["name"]]) if _is_free(site) else None
-
-            return handlers.substitute(whole, substitute_fn=constrain)
-
-        def evaluate(flat: Array) -> tuple[Real, _Point]:
-            terms, trace = compute_log_probs(model_at(flat), (), {}, {})
-            likelihood = sum(term for name, term in terms.items() if name not in free)
-            log_density = sum(terms.values()) if method == "map" else likelihood
-            return -log_density, _Point(likelihood, {name: trace[name]["value"] for name in free}, terms)
-
-        compiled = jax.jit(jax.value_and_grad(evaluate, has_aux=True))
-
-        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            (value, _), gradient = compiled(flat.copy())
-            bar.set_postfix_str(f"log density {-float(value):.6g}", refresh=False)
-            bar.update()
-            return float(value), np.asarray(gradient)
-
-        def point_at(flat: np.ndarray) -> _Point:
-            (_, point), _ = compiled(flat)
-            return point
-
-        minimum = minimize(objective, np.array(start))
-        verdict, error = None, 0.0
-        if correct and (sites := sites_to_check(trace, particles_are_exact=False)):
-
-            def densities(flat: np.ndarray) -> Densities:
-                (value, point), _ = compiled(flat)
-                return Densities(sum(float(point.terms[name]) for name in sites), -float(value))
-
-            verdict, minimum, error = checked_optimum(
-                minimum, lambda flat: handlers.trace(model_at(flat)).get_trace(), sites, densities, bar
-            )
-        best = point_at(minimum.point)
-        flat_params, unravel_params = ravel_pytree(best.params)
-        flat_errors = _standard_errors(lambda flat: np.asarray(ravel_pytree(point_at(flat).params)[0]), minimum)
-        errors = unravel_params(jnp.asarray(flat_errors, flat_params.dtype))
-    params, errors = jax.device_get((best.params, errors))
-    params = jax.tree.map(lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, params)
-    return FitResult(params, errors, float(best.log_likelihood) - error, verdict)
+        params = jax.tree.map(
+            lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, jax.device_get(best.params)
+        )
+        errors = by_site(_standard_errors(slopes, minimum))
+        result = FitResult(params, errors, float(best.log_likelihood) - optimum.error, optimum.verdict)
+        if optimum.particles is None or optimum.noisy is None:
+            return result
+        height = optimum.particles.height(minimum.point, _HEIGHT_TOLERANCE)
+        log_prior = float(objective.total(best.terms) - best.log_likelihood)
+        return replace(
+            result,
+            log_likelihood=height.value - log_prior - optimum.error,
+            log_likelihood_mcse=height.mcse,
+            mcse=by_site(np.linalg.norm(slopes @ optimum.noisy.noise, axis=1)),
+            n_particles=optimum.particles.n_particles,
+        )
 
 
-def _standard_errors(constrain: Callable[[np.ndarray], np.ndarray], minimum: Minimum) -> np.ndarray:
-    """Those of `constrain(point)`, by the delta method; infinite for an entry that moves along a flat axis."""
-    steps = np.full(len(minimum.point), _CONSTRAINT_STEP)
-    slopes = central_differences(constrain, minimum.point, steps) @ minimum.axes
+def find_optimum(objective: Objective, n_starts: int | None, rng_key: Array | None, *, correct: bool) -> Optimum:
+    """The highest maximum that the starts lead to, checked if a method is approximate."""
+    if n_starts is None:
+        n_starts = _PARTICLE_STARTS if objective.particle_sites else 1
+    check_count("n_starts", n_starts)
+    random = np.random.default_rng(0 if rng_key is None else np.asarray(raw_key(rng_key)))
+    starts = objective.start[None]
+    if n_starts > 1:
+        offsets = objective.spreads * random.standard_normal((n_starts - 1, len(objective.start)))
+        starts = np.vstack([starts, starts + offsets])
+
+    if objective.particle_sites:
+        search = ParticleSearch(objective, random)
+        noisy = search.maximize(starts, _POINT_TOLERANCE)
+        optimum = Optimum(Minimum(noisy.point, noisy.axes, noisy.stds), particles=search, noisy=noisy)
+    else:
+        optimum = Optimum(lowest_minimum(objective.loss, starts))
+    # The particles' own noise has been averaged out.
+    if correct and (sites := sites_to_check(objective.trace, particles_are_exact=True)):
+
+        def densities(flat: np.ndarray) -> Densities:
+            terms = objective.point_at(flat).terms
+            return Densities(sum(float(terms[name]) for name in sites), float(objective.total(terms)))
+
+        verdict, minimum, error = checked_optimum(optimum.minimum, objective.trace_at, sites, densities, objective.bar)
+        return optimum._replace(minimum=minimum, verdict=verdict, error=error)
+    return optimum
+
+
+def _standard_errors(jacobian: np.ndarray, minimum: Minimum) -> np.ndarray:
+    """Those of a function of the point, by the delta method; infinite for an entry that moves along a flat axis."""
+    slopes = jacobian @ minimum.axes
     moves = abs(slopes) > _LEAST_SLOPE_SHARE * abs(slopes).max(1, keepdims=True)
     unbounded = moves[:, np.isinf(minimum.stds)].any(1)
     return np.where(unbounded, np.inf, np.linalg.norm(slopes * np.nan_to_num(minimum.stds, posinf=0.0), axis=1))

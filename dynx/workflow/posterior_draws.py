@@ -1,6 +1,7 @@
 """Run a model at each posterior draw, in one compiled program, and collect what `to_arviz` stores."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -14,12 +15,17 @@ from jax import Array
 from numpyro import handlers
 from tqdm.auto import tqdm
 
+from dynx.effects.filter_noise import FilterNoise
 from dynx.effects.series_law import SeriesDistribution
 from dynx.engine.problem import Problem
+from dynx.filters.backward_sampling import sample_backward
 from dynx.filters.particle import PFConfig
+from dynx.filters.posterior import Paths
 from dynx.results.estimates import Simulation
 from dynx.results.result import Result, raw_key
 from dynx.runtime.double_call import detached
+from dynx.system.series import Series
+from dynx.system.system import System
 from dynx.workflow.whole_model import Message, WholeModel
 
 Trace = dict[str, Message]
@@ -44,6 +50,26 @@ class Outcome(NamedTuple):
     paths: dict[str, list[dict[str, Array]]]
     replicates: dict[str, Array]
     scales: dict[str, Array]
+
+
+class Replay(NamedTuple):
+    """The filters that `PMMH` accepted: the words of each draw's noise, and the factor on their particles.
+
+    A path from a fresh filter is biased. One from the very filter that was accepted is an exact draw.
+    """
+
+    noise: np.ndarray
+    particle_factor: float
+
+
+class _OnePath(PFConfig):
+    """A particle filter whose smoother gives a single path."""
+
+    def smooth(self, system: System, series: Series) -> Paths:
+        if self.guided:
+            return super().smooth(system, series)
+        last, clouds = self.run(system, series, lambda predicted, updated, _: updated)
+        return sample_backward(system, series, last, clouds, self.seed, count=1)
 
 
 class BoundModel(NamedTuple):
@@ -77,27 +103,38 @@ class BoundModel(NamedTuple):
         found = predictive(key, *self.args, **self.kwargs)
         return draws | {name: x.reshape(len(x), *np.shape(trace[name]["value"])) for name, x in found.items()}
 
-    def outcomes(self, draws: dict[str, Array], keys: Array, smoothers: Mapping[str, PFConfig], bar: tqdm) -> Outcome:
+    def outcomes(
+        self,
+        draws: dict[str, Array],
+        keys: Array,
+        smoothers: Mapping[str, PFConfig],
+        bar: tqdm,
+        replay: Replay | None = None,
+    ) -> Outcome:
         """The outcome of each draw, stacked on the host. The sites in `smoothers` take their paths from those."""
 
-        @jax.jit
-        def run_piece(draws: dict[str, Array], keys: Array, rows: Array) -> Outcome:
-            return jax.lax.map(
-                lambda row: _outcome(
-                    self.trace(jax.tree.map(lambda x: x[row], draws), keys[row]), keys[row], smoothers
-                ),
-                rows,
-            )
+        def one(draw: dict[str, Array], key: Array, noise: Array | None) -> Outcome:
+            with FilterNoise(noise, replay.particle_factor) if replay else contextlib.nullcontext():
+                trace = self.trace(draw, key)
+            return _outcome(trace, key, smoothers, has_own_noise=replay is not None)
 
-        count = len(keys)
+        @jax.jit
+        def run_piece(by_draw: tuple[dict[str, Array], Array, Array | None], rows: Array) -> Outcome:
+            return jax.lax.map(lambda row: one(*jax.tree.map(lambda x: x[row], by_draw)), rows)
+
+        distinct = places = np.arange(len(keys))
+        if replay:  # a chain that has rejected a proposal repeats its draw, and its path with it
+            _, distinct, places = np.unique(replay.noise, axis=0, return_index=True, return_inverse=True)
+        repeats = np.bincount(places)
+        by_draw = (draws, keys, jnp.asarray(replay.noise) if replay else None)
         pieces = []
-        size = math.ceil(count / _PIECES)
-        for first in range(0, count, size):
+        size = math.ceil(len(distinct) / _PIECES)
+        for first in range(0, len(distinct), size):
             # The last piece repeats the last draw, to keep its shape.
-            rows = np.minimum(np.arange(first, first + size), count - 1)
-            pieces.append(jax.device_get(run_piece(draws, keys, rows)))
-            bar.update(min(size, count - first))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+            rows = distinct.take(np.arange(first, first + size), mode="clip")
+            pieces.append(jax.device_get(run_piece(by_draw, rows)))
+            bar.update(int(repeats[first : first + size].sum()))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[places], *pieces)
 
 
 def is_latent(site: Message) -> bool:
@@ -172,7 +209,7 @@ def without_masked(result: Result, site: Message) -> Result:
     return result.replace(problem=blanked(result.problem), forecast=result.forecast and blanked(result.forecast))
 
 
-def _outcome(trace: Trace, key: Array, smoothers: Mapping[str, PFConfig]) -> Outcome:
+def _outcome(trace: Trace, key: Array, smoothers: Mapping[str, PFConfig], *, has_own_noise: bool) -> Outcome:
     parameters = {
         name: site["value"] for name, site in trace.items() if is_latent(site) or site["type"] == "deterministic"
     }
@@ -187,7 +224,7 @@ def _outcome(trace: Trace, key: Array, smoothers: Mapping[str, PFConfig]) -> Out
         outcome.scales[name] = site_scale(trace[name])
         own_key = next(keys)
         if isinstance(config := smoothers.get(name, result.problem.config), PFConfig):
-            result = _smoothed_by(config, result, jax.random.fold_in(own_key, 1))
+            result = _smoothed_by(config, result, None if has_own_noise else jax.random.fold_in(own_key, 1))
         outcome.paths[name] = list(map(_arrays, result.draw(own_key, times=times)))
     for name, site in other_observed(trace).items():
         outcome.terms[name] = site["fn"].log_prob(site["value"])
@@ -198,9 +235,11 @@ def _outcome(trace: Trace, key: Array, smoothers: Mapping[str, PFConfig]) -> Out
     return outcome
 
 
-def _smoothed_by(config: PFConfig, result: Result, key: Array) -> Result:
-    """The result under a particle filter with noise of its own, so that draws do not share their particles."""
-    words = raw_key(key)
+def _smoothed_by(config: PFConfig, result: Result, key: Array | None) -> Result:
+    """The result under a particle filter. A `key` gives it noise of its own, so that draws share no particles."""
+    if type(config) is PFConfig:
+        config = _OnePath(**{field.name: getattr(config, field.name) for field in dataclasses.fields(config)})
+    words = np.uint32(0) if key is None else raw_key(key)
     return result.with_problems(lambda problem: problem.replace(config=config, key=problem.key ^ words))
 
 

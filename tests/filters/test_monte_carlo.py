@@ -76,7 +76,7 @@ def test_pmmh_is_exact_with_few_particles():
         )
         dsx.sample("y", dynamics, obs_times=np.arange(8), obs_values=y)
 
-    mcmc = MCMC(dsx.PMMH(model), num_warmup=1000, num_samples=30_000, progress_bar=False)
+    mcmc = MCMC(dsx.PMMH(model, adapt_particles=False), num_warmup=1000, num_samples=30_000, progress_bar=False)
     mcmc.run(KEY)
     logs = np.linspace(-2.5, 2.5, 300)
     weights = special.softmax(

@@ -23,7 +23,7 @@ def model():
 
 
 def test_pmmh_as_a_block_of_gibbs_is_exact():
-    kernel = Gibbs([(dsx.PMMH(model), ["scale"]), (DiscreteGibbs(model), ["shifted"])])
+    kernel = Gibbs([(dsx.PMMH(model, adapt_particles=False), ["scale"]), (DiscreteGibbs(model), ["shifted"])])
     mcmc = MCMC(kernel, num_warmup=500, num_samples=40_000, progress_bar=False)
     mcmc.run(KEY)
     x, scales = np.linspace(-12, 14, 2601)[:, None, None], np.linspace(0.505, 1.495, 100)[:, None]

@@ -1,0 +1,179 @@
+"""Follow a likelihood's ridge: its maximum over the parameters, given the value of one quantity.
+
+The quantity is held by solving for the coordinate that moves it most, so it may be an entry of a simplex or a function
+of several parameters. A value is named by its `place`: the distance, in standard errors, at which the quantity takes
+it on a straight line from the maximum. No place leads out of the support.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from dynx.workflow.noisy_optimizer import maximize
+from dynx.workflow.objective import Objective
+from dynx.workflow.optimizer import minimize
+from dynx.workflow.particle_fit import Height
+from dynx.workflow.point_estimate import Optimum
+
+# Newton's method holds the quantity to within this relative error of the coordinate, in at most this many steps.
+_HOLD_TOLERANCE = 1e-11
+_MOST_HOLD_STEPS = 100
+# The Monte Carlo errors to aim for under particles: of the other parameters in standard errors, and of a height.
+_POINT_TOLERANCE = 0.2
+_HEIGHT_TOLERANCE = 0.07
+# The points are about this far apart in √(2 × fall), which is the place itself if the profile is quadratic. A step that
+# comes out longer than the second number is halved, and at the third it has met the edge of the valid models.
+_SPACING = 0.4
+_WIDEST_SPACING = 1.2
+_SHORTEST_STEP = 1e-6
+# A profile that has not fallen by this place never will. Nor will one at a log or a logit this far from its start.
+_FARTHEST_PLACE = 200.0
+_FARTHEST_LOG = 20.0
+
+
+class ProfilePoint(NamedTuple):
+    """The quantity's place and value, the unconstrained parameters that are best there, and their log density."""
+
+    place: float
+    value: float
+    flat: np.ndarray
+    height: Height
+
+
+class ProfilePath:
+    """The profile of `quantity`, a function of the unconstrained parameters. `points` are those found so far."""
+
+    def __init__(self, objective: Objective, optimum: Optimum, quantity: Callable[[Array], Array]) -> None:
+        self._objective = objective
+        self._particles = optimum.particles
+        self._by_gradients = optimum.noisy is None or optimum.noisy.by_gradients
+        self._quantity = jax.jit(jax.value_and_grad(quantity))
+        self._centre, axes, stds = optimum.minimum
+        value, gradient = self._measure(self._centre)
+        loading = axes * np.where(np.isinf(stds), 1.0, stds)
+        slopes = gradient @ loading
+        if not (np.isfinite(slopes).all() and slopes.any()):
+            raise ValueError("The quantity to profile does not change smoothly with the parameters.")
+        slopes /= np.linalg.norm(slopes)
+        self._direction = loading @ slopes
+        self._held = int(abs(gradient * self._direction).argmax())
+        # A square root of the other coordinates' covariance, given the quantity.
+        given = np.delete(loading - np.outer(self._direction, slopes), self._held, axis=0)
+        self._loading = np.linalg.qr(given.T, mode="r").T
+        self.points = [ProfilePoint(0.0, value, self._centre, self._height(self._centre))]
+
+    @property
+    def top(self) -> ProfilePoint:
+        """The highest point so far."""
+        return max(self.points, key=lambda point: point.height.value)
+
+    def _measure(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self._quantity(flat.copy())
+        return float(value), np.asarray(gradient)
+
+    def _height(self, flat: np.ndarray) -> Height:
+        if self._particles:
+            return self._particles.height(flat, _HEIGHT_TOLERANCE)
+        return Height(-self._objective.loss(flat)[0], 0.0)
+
+    def value_at(self, place: float) -> float:
+        """The quantity's value; at an infinite place, the end of its range."""
+        if np.isfinite(place):
+            return self._measure(self._centre + place * self._direction)[0]
+        flat = self._centre.copy()
+        flat[self._held] = place * self._direction[self._held]
+        return place if np.isnan(value := self._measure(flat)[0]) else value
+
+    def _hold(self, flat: np.ndarray, value: float) -> tuple[np.ndarray, np.ndarray] | None:
+        """`flat` with the quantity at `value`, and the held coordinate's slope in the others; `None` if it cannot be."""
+        flat, held = flat.copy(), self._held
+        last_gap, step = np.inf, 0.0
+        for _ in range(_MOST_HOLD_STEPS):
+            found, gradient = self._measure(flat)
+            if not (abs(found - value) <= last_gap and gradient[held]):
+                step /= 2
+                flat[held] -= step
+                continue
+            last_gap, step = abs(found - value), (value - found) / gradient[held]
+            if abs(step) < _HOLD_TOLERANCE * (1 + abs(flat[held])) or last_gap < 4 * np.spacing(abs(value)):
+                return flat, -np.delete(gradient, held) / gradient[held]
+            flat[held] += step
+        return None
+
+    def _guess(self, place: float) -> np.ndarray:
+        """On the line through the two nearest points."""
+        near, *others = sorted(self.points, key=lambda point: abs(point.place - place))
+        others = [point for point in others if abs(point.place - near.place) >= abs(place - near.place) / 4]
+        if not others or place == near.place:
+            return near.flat + (place - near.place) * self._direction
+        return near.flat + (place - near.place) * (others[0].flat - near.flat) / (others[0].place - near.place)
+
+    def point_at(self, place: float) -> ProfilePoint:
+        """The best point there, from a guess by its neighbours. Its height is `-inf` if that guess is not valid."""
+        value, guess, held = self.value_at(place), self._guess(place), self._held
+        invalid = ProfilePoint(place, value, np.full_like(guess, np.nan), Height(-np.inf, 0.0))
+        if (first := self._hold(guess, value)) is None:
+            return invalid
+        guess = first[0]
+
+        def lifted(others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            found = self._hold(np.insert(others, held, guess[held]), value)
+            return found or (np.full_like(guess, np.nan), others)
+
+        def projected(gradient: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+            return np.delete(gradient, held, axis=-1) + gradient[..., held, None] * slopes
+
+        def loss(others: np.ndarray) -> tuple[float, np.ndarray]:
+            flat, slopes = lifted(others)
+            own, gradient = self._objective.loss(flat)
+            return own, projected(gradient, slopes)
+
+        def estimate(points: np.ndarray, with_gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+            assert self._particles
+            flats, slopes = map(np.array, zip(*map(lifted, points), strict=True))
+            values, gradients = self._particles.estimate(flats, with_gradient)
+            return values, projected(gradients, slopes)
+
+        others = np.delete(guess, held)
+        if not np.isfinite(self._particles.rough_height(guess) if self._particles else loss(others)[0]):
+            return invalid
+        if len(others) and self._particles:
+            spreads, random = np.delete(self._objective.spreads, held), self._particles.random
+            options = {"tolerance": _POINT_TOLERANCE, "by_gradients": self._by_gradients}
+            others = maximize(estimate, others, self._loading, spreads, random, **options).point
+        elif len(others):
+            others = minimize(loss, others).point
+        flat = lifted(others)[0]
+        return ProfilePoint(place, value, flat, self._height(flat))
+
+    def _depth(self, point: ProfilePoint) -> float:
+        return float(np.sqrt(2 * max(self.top.height.value - point.height.value, 0.0)))
+
+    def walk(self, sign: int, fall: float) -> float | None:
+        """Add points on one side until the profile has fallen this far. If the valid models end first, that place."""
+        last, held = max(self.points, key=lambda point: sign * point.place), self._held
+        # At the edge of a support a standard error is huge, and the profile changes within a few spreads.
+        step = _SPACING * min(1.0, max(self._objective.spreads[held], abs(last.flat[held])) / abs(self._direction[held]))
+        shortest = _SHORTEST_STEP * step
+        while self._depth(last) ** 2 / 2 < fall:
+            place = last.place + sign * step
+            distance = self._centre[held] + place * self._direction[held] - self._objective.start[held]
+            is_extreme = distance * np.sign(sign * self._direction[held]) > _FARTHEST_LOG
+            is_over = not 0 < sign * (self.value_at(place) - last.value) < np.inf
+            if abs(place) > _FARTHEST_PLACE or is_over or (is_extreme and not self._objective.is_real[held]):
+                break
+            point = self.point_at(place)
+            if self._depth(point) - self._depth(last) > _WIDEST_SPACING + self._slack(point):
+                if (step := step / 2) < shortest:
+                    return last.place
+                continue
+            self.points.append(last := point)
+            step = min(2 * step, _SPACING * abs(place) / max(self._depth(point), _SPACING))
+        return None
+
+    def _slack(self, point: ProfilePoint) -> float:
+        """What noise may add to a depth."""
+        return float(np.sqrt(2 * point.height.mcse)) if np.isfinite(point.height.value) else 0.0

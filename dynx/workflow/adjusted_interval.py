@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Each local quadratic is fitted to this share of the points, and to at least the second number.
+# Each local quadratic is fitted to at most this share of the points, and to at least the second number.
 _SPAN = 0.75
-_FEWEST_NEIGHBOURS = 6
-_GRID_POINTS = 1001
+_FEWEST_NEIGHBOURS = 5
+# The smooth's mean squared miss may be this many times the errors', plus the square of the second number.
+_SPARE_VARIANCE = 1.5
+_SLIGHT_MISFIT = 0.01
+_GRID_POINTS = 501
+_BOOTSTRAP_DRAWS = 400
 
 
 class Interval(NamedTuple):
@@ -23,36 +27,43 @@ class Interval(NamedTuple):
     cutoff: float
 
 
-class _Local(NamedTuple):
-    """The coefficients of 1, x and x² about a centre, and their covariance."""
-
-    coefficients: np.ndarray
-    cov: np.ndarray
-
-
-def _local_quadratic(x: np.ndarray, heights: np.ndarray, centre: float) -> _Local:
-    """Least squares with tricube weights, as in LOESS."""
+def _local_quadratic(x: np.ndarray, centre: float, neighbours: int) -> np.ndarray:
+    """The map from heights to the coefficients of 1, x and x² about `centre`, with tricube weights as in LOESS."""
     distances = abs(x - centre)
-    neighbours = max(int(_SPAN * len(x)), _FEWEST_NEIGHBOURS)
     reach = np.sort(distances)[neighbours] if neighbours < len(x) else 2 * distances.max()
     roots = np.maximum(1 - (distances / reach) ** 3, 0) ** 1.5
-    terms = roots[:, None] * np.vander(x - centre, 3, increasing=True)
-    inverse = np.linalg.pinv(terms)
-    coefficients = inverse @ (roots * heights)
-    variance = ((roots * heights - terms @ coefficients) ** 2).sum() / max(np.count_nonzero(roots) - 3, 1)
-    return _Local(coefficients, variance * inverse @ inverse.T)
+    return np.linalg.pinv(roots[:, None] * np.vander(x - centre, 3, increasing=True)) * roots
 
 
-def adjusted_interval(x: np.ndarray, heights: np.ndarray, cutoff: float) -> Interval:
-    """`cutoff` is the fall that would end the interval if there were no noise: half a quantile of χ²."""
+def _smoother(x: np.ndarray, at: np.ndarray, neighbours: int) -> np.ndarray:
+    """The map from heights to their smooth."""
+    return np.array([_local_quadratic(x, centre, neighbours)[0] for centre in at])
+
+
+def adjusted_interval(x: np.ndarray, heights: np.ndarray, errors: np.ndarray, cutoff: float) -> Interval:
+    """`errors` are the heights' own, and `cutoff` is the fall that would end the interval if there were none."""
+    # A profile that is far from quadratic is smoothed less, until the smooth is as near as the errors allow.
+    neighbours = max(int(_SPAN * len(x)), _FEWEST_NEIGHBOURS)
+    allowed = _SPARE_VARIANCE * np.mean(errors**2) + _SLIGHT_MISFIT**2
+    while neighbours > _FEWEST_NEIGHBOURS and np.mean((_smoother(x, x, neighbours) @ heights - heights) ** 2) > allowed:
+        neighbours -= 1
     grid = np.interp(np.linspace(0, len(x) - 1, _GRID_POINTS), np.arange(len(x)), np.sort(x))
-    smooth = np.array([_local_quadratic(x, heights, centre).coefficients[0] for centre in grid])
+    smoother = _smoother(x, grid, neighbours)
+    smooth = smoother @ heights
     best = grid[smooth.argmax()]
-    (_, slope, bend), cov = _local_quadratic(x, heights, best)
-    if bend < 0 and grid[0] < best < grid[-1]:
-        # The quadratic's maximum is at −slope / (2 bend), and its statistical variance is −1 / (2 bend).
-        gradient = np.array([0.0, -1 / (2 * bend), slope / (2 * bend**2)])
-        cutoff *= 1 - 2 * bend * min(gradient @ cov @ gradient, -1 / (2 * bend))
-    inside = grid[smooth > smooth.max() - cutoff]
-    low, high = inside.min(), inside.max()
-    return Interval(best, low if low > grid[0] else -np.inf, high if high < grid[-1] else np.inf, cutoff)
+
+    # The cutoff grows by the maximum's Monte Carlo variance, as a share of its statistical one. It at most doubles,
+    # since on a level stretch neither means much.
+    noise = errors[:, None] * np.random.default_rng(0).standard_normal((len(x), _BOOTSTRAP_DRAWS))
+    variance = grid[(smooth[:, None] + smoother @ noise).argmax(0)].var()
+    curvature = -2 * _local_quadratic(x, best, neighbours)[2] @ heights
+    cutoff *= 1 + np.clip(variance * curvature, 0, 1)
+    level = smooth.max() - cutoff
+    first, last = np.flatnonzero(smooth > level)[[0, -1]]
+
+    def crossing(outer: int, inner: int) -> float:
+        return float(np.interp(level, smooth[[outer, inner]], grid[[outer, inner]]))
+
+    low = crossing(first - 1, first) if first else -np.inf
+    high = crossing(last + 1, last) if last + 1 < len(grid) else np.inf
+    return Interval(best, low, high, cutoff)

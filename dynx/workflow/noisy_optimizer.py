@@ -68,6 +68,11 @@ class NoisyMaximum(NamedTuple):
     noise: np.ndarray
     by_gradients: bool
 
+    @property
+    def shortfalls(self) -> np.ndarray:
+        """How far below the maximum the Monte Carlo error is expected to leave the function, along each axis."""
+        return ((np.linalg.solve(self.axes, self.noise) / self.stds[:, None]) ** 2).sum(1) / 2
+
 
 class _Sample(NamedTuple):
     points: np.ndarray

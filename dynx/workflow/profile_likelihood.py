@@ -183,12 +183,10 @@ def _followed(
     path = ProfilePath(objective, optimum, quantity)
     edges = {sign: path.walk(sign, cutoff + _SPARE_FALL) for sign in (-1, 1)}
     if optimum.particles:
-        places, heights = np.array([(point.place, point.height.value) for point in path.points]).T
-        ends = adjusted_interval(places, heights, cutoff)
+        ends = _adjusted(path, cutoff)
         if ends.cutoff > cutoff + _SPARE_FALL / 2:
             edges = {sign: path.walk(sign, ends.cutoff + _SPARE_FALL) for sign in (-1, 1)}
-            places, heights = np.array([(point.place, point.height.value) for point in path.points]).T
-            ends = adjusted_interval(places, heights, cutoff)
+            ends = _adjusted(path, cutoff)
     elif path.top.height.value > path.points[0].height.value + _HIGHER:
         return _followed(objective, Optimum(minimize(objective.loss, path.top.flat)), quantity, cutoff)
     else:
@@ -197,6 +195,11 @@ def _followed(
         edge if np.isinf(end) and edge is not None else end for end, edge in ((ends.low, edges[-1]), (ends.high, edges[1]))
     )
     return path, ends._replace(low=low, high=high)
+
+
+def _adjusted(path: ProfilePath, cutoff: float) -> Interval:
+    places, heights, errors = np.array([(point.place, *point.height) for point in path.points]).T
+    return adjusted_interval(places, heights, errors, cutoff)
 
 
 def _crossing(path: ProfilePath, sign: int, cutoff: float) -> float:

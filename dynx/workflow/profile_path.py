@@ -29,6 +29,8 @@ _HEIGHT_TOLERANCE = 0.07
 _SPACING = 0.4
 _WIDEST_SPACING = 1.2
 _SHORTEST_STEP = 1e-6
+# A step is doubled after one that came out shorter than this.
+_LEVEL = 0.1
 # A profile that has not fallen by this place never will. Nor will one at a log or a logit this far from its start.
 _FARTHEST_PLACE = 200.0
 _FARTHEST_LOG = 20.0
@@ -137,17 +139,22 @@ class ProfilePath:
             values, gradients = self._particles.estimate(flats, with_gradient)
             return values, projected(gradients, slopes)
 
-        others = np.delete(guess, held)
+        others, shortfalls = np.delete(guess, held), np.zeros(1)
         if not np.isfinite(self._particles.rough_height(guess) if self._particles else loss(others)[0]):
             return invalid
         if len(others) and self._particles:
             spreads, random = np.delete(self._objective.spreads, held), self._particles.random
-            options = {"tolerance": _POINT_TOLERANCE, "by_gradients": self._by_gradients}
-            others = maximize(estimate, others, self._loading, spreads, random, **options).point
+            found = maximize(
+                estimate, others, self._loading, spreads, random, tolerance=_POINT_TOLERANCE, by_gradients=self._by_gradients
+            )
+            others, shortfalls = found.point, found.shortfalls
         elif len(others):
             others = minimize(loss, others).point
         flat = lifted(others)[0]
-        return ProfilePoint(place, value, flat, self._height(flat))
+        height, mcse = self._height(flat)
+        # Each shortfall is a multiple of χ² with one degree of freedom.
+        mcse = float(np.sqrt(mcse**2 + 2 * shortfalls @ shortfalls))
+        return ProfilePoint(place, value, flat, Height(height + shortfalls.sum(), mcse))
 
     def _depth(self, point: ProfilePoint) -> float:
         return float(np.sqrt(2 * max(self.top.height.value - point.height.value, 0.0)))
@@ -166,12 +173,14 @@ class ProfilePath:
             if abs(place) > _FARTHEST_PLACE or is_over or (is_extreme and not self._objective.is_real[held]):
                 break
             point = self.point_at(place)
-            if self._depth(point) - self._depth(last) > _WIDEST_SPACING + self._slack(point):
+            deepening = self._depth(point) - self._depth(last)
+            if deepening > _WIDEST_SPACING + self._slack(point):
                 if (step := step / 2) < shortest:
                     return last.place
                 continue
             self.points.append(last := point)
-            step = min(2 * step, _SPACING * abs(place) / max(self._depth(point), _SPACING))
+            even = _SPACING * abs(place) / max(self._depth(point), _SPACING)
+            step = 2 * step if abs(deepening) < _LEVEL else min(2 * step, even)
         return None
 
     def _slack(self, point: ProfilePoint) -> float:

@@ -48,9 +48,10 @@ def rounded_model(rounds):
     dsx.sample("decay", dynamics(start, 0.0, noise), obs_times=np.arange(12), obs_values=DECAY)
 
 
-def test_a_profile_by_particles_of_what_has_no_gradient():
-    exact = dsx.profile(dsx.Filter()(rounded_model), "start", False)
-    found = dsx.profile(dsx.Filter(dsx.PFConfig(200))(rounded_model), "start", True, n_starts=1)
+def test_a_profile_by_particles():
+    """It levels off toward zero, and the other parameter has no gradient."""
+    exact = dsx.profile(dsx.Filter()(rounded_model), "noise", False)
+    found = dsx.profile(dsx.Filter(dsx.PFConfig(200))(rounded_model), "noise", True, n_starts=1)
     width = np.ptp(exact.interval)
     np.testing.assert_allclose([found.estimate, *found.interval], [exact.estimate, *exact.interval], atol=0.04 * width)
     assert found.cutoff > exact.cutoff and found.mcse.all()

@@ -19,12 +19,17 @@ _BOOTSTRAP_DRAWS = 400
 
 
 class Interval(NamedTuple):
-    """Where a profile is highest, the ends (infinite if it never falls that far), and how far it has fallen there."""
+    """Where a profile is highest, the ends (infinite if it never falls that far), and how far it has fallen there.
+
+    `std` and `mcse` are the statistical and the Monte Carlo errors of `best`.
+    """
 
     best: float
     low: float
     high: float
     cutoff: float
+    std: float = 1.0
+    mcse: float = 0.0
 
 
 def _local_quadratic(x: np.ndarray, centre: float, neighbours: int) -> np.ndarray:
@@ -56,7 +61,9 @@ def adjusted_interval(x: np.ndarray, heights: np.ndarray, errors: np.ndarray, cu
     # since on a level stretch neither means much.
     noise = errors[:, None] * np.random.default_rng(0).standard_normal((len(x), _BOOTSTRAP_DRAWS))
     variance = grid[(smooth[:, None] + smoother @ noise).argmax(0)].var()
-    curvature = -2 * _local_quadratic(x, best, neighbours)[2] @ heights
+    to_curvature = -2 * _local_quadratic(x, best, neighbours)[2]
+    curvature = to_curvature @ heights
+    is_level = curvature <= np.linalg.norm(to_curvature * errors) or best in (grid[0], grid[-1])
     cutoff *= 1 + np.clip(variance * curvature, 0, 1)
     level = smooth.max() - cutoff
     first, last = np.flatnonzero(smooth > level)[[0, -1]]
@@ -66,4 +73,4 @@ def adjusted_interval(x: np.ndarray, heights: np.ndarray, errors: np.ndarray, cu
 
     low = crossing(first - 1, first) if first else -np.inf
     high = crossing(last + 1, last) if last + 1 < len(grid) else np.inf
-    return Interval(best, low, high, cutoff)
+    return Interval(best, low, high, cutoff, np.inf if is_level else curvature**-0.5, variance**0.5)

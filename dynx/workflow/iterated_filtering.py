@@ -16,12 +16,13 @@ from jax import Array
 
 from dynx.engine.context import no_handlers
 from dynx.engine.problem import Problem, Run
-from dynx.filters.cloud import Cloud, Purpose, resample_if_uneven, row_keys, systematic_resample
+from dynx.filters.cloud import Cloud, Purpose, move_key, resample_if_uneven, row_keys, systematic_resample
 from dynx.filters.discrete.chain import log_normalize
 from dynx.gaussian.noise import standard_normal
 from dynx.runtime.lanes import map_lanes
 from dynx.runtime.loops import scan, take
 from dynx.runtime.precision import Precision
+from dynx.runtime.split_mix import fold_in
 from dynx.staging.staged import Staged, stage
 from dynx.system.series import Step
 from dynx.workflow.objective import Objective
@@ -81,6 +82,14 @@ class _Pass(NamedTuple):
     key: Array
 
 
+class _Particles(NamedTuple):
+    """Each has a state, `(d, N)`, and parameters, `(A, N)`."""
+
+    states: Array
+    members: Array
+    log_weights: Array
+
+
 def _series_of(problem: Problem, number: Array | int) -> Problem:
     """One series' own problem."""
     if mapped := problem.mapped_shape:
@@ -117,34 +126,42 @@ def _filter_series(given: _Pass) -> Array:
         run = run_at(member)
         return run.system.draw_initial(key, run.series.at(0))
 
-    has_data = series.rows.seen.any(1)
-    step_sizes = given.reach / jnp.sqrt(jnp.maximum(has_data.sum(), 1))
+    step_sizes = given.reach / jnp.sqrt(jnp.maximum(series.rows.seen.any(1).sum(), 1))
 
-    def row(carry: tuple[Array, Array, Array], number: Array) -> tuple[tuple[Array, Array, Array], None]:
-        def advance(key: Array, x: Array, member: Array) -> tuple[Array, Array]:
+    def moved(particles: _Particles, row: Array) -> _Particles:
+        def draw(key: Array, x: Array, member: Array) -> Array:
             run = run_at(member)
-            step = run.series.at(number)
-            x = jnp.where(step.moves, run.system.transition.draw(key, x, step.move), x)
-            log_density = run.system.observation.log_prob(step.y, x, step.here, step.seen)
-            return x, jnp.where(run.valid, log_density, -jnp.inf)
+            step = run.series.at(row)
+            return jnp.where(step.moves, run.system.transition.scored_draw(key, x, step.move)[0], x)
 
-        states, members, log_weights = carry
-        step = series.at(number)
-        members = stepped(members, has_data[number] * step_sizes, step, Purpose.PENDING_NOISE)
-        states, log_densities = map_lanes(advance)(row_keys(step, 0, Purpose.MOVE, count).T, states, members)
-        weighed, total = log_normalize(log_weights + jnp.where(jnp.isfinite(log_densities), log_densities, -jnp.inf))
+        keys = fold_in(move_key(series.at(row), 0), jnp.arange(count))
+        return particles._replace(states=map_lanes(draw)(keys, particles.states, particles.members))
+
+    def selected(particles: _Particles, row: Array) -> _Particles:
+        def weigh(x: Array, member: Array) -> Array:
+            run = run_at(member)
+            step = run.series.at(row)
+            log_density = run.system.observation.log_prob(step.y, x, step.here, step.seen)
+            return jnp.where(run.valid & jnp.isfinite(log_density), log_density, -jnp.inf)
+
+        states, members, log_weights = particles
+        weighed, total = log_normalize(log_weights + map_lanes(weigh)(states, members))
         # Far from the maximum no particle may explain a row. It is then skipped, and later rows lead the way.
         log_weights = jnp.where(jnp.isfinite(total), weighed, log_weights)
+        step = series.at(row)
         key = row_keys(step, 0, Purpose.RESAMPLE)[0]
         (states, members), log_weights, _ = resample_if_uneven(key, (states, members), log_weights, _ESS_THRESHOLD)
-        return (states, members, log_weights), None
+        return _Particles(states, stepped(members, step_sizes, step, Purpose.PENDING_NOISE), log_weights)
+
+    def one_row(particles: _Particles, row: Array) -> tuple[_Particles, None]:
+        particles = moved(particles, row)
+        return jax.lax.cond(series.rows.seen[row].any(), lambda: selected(particles, row), lambda: particles), None
 
     first = series.at(0)
     members = stepped(given.members, given.first_step, first, Purpose.BACKWARD_NOISE)
     states = map_lanes(start)(row_keys(first, 0, Purpose.START, count).T, members).astype(float)
-    even = jnp.full(count, -math.log(count))
-    (_, members, log_weights), _ = scan(row, (states, members, even), jnp.arange(series.length))
-    return members[:, systematic_resample(row_keys(first, 0, Purpose.PATH_ENDS)[0], log_weights)]
+    last, _ = scan(one_row, _Particles(states, members, jnp.full(count, -math.log(count))), jnp.arange(series.length))
+    return last.members[:, systematic_resample(row_keys(first, 0, Purpose.PATH_ENDS)[0], last.log_weights)]
 
 
 @jax.jit

@@ -20,6 +20,7 @@ from dynx.workflow.response_surface import (
     error,
     fit_gradients,
     fit_values,
+    is_bent,
 )
 
 # From points, `(K, n)`, and whether gradients are wanted, to the estimates of the values and of the gradients.
@@ -60,6 +61,7 @@ class NoisyMaximum(NamedTuple):
         stds: The standard deviation along each, `(n,)`; infinite where the function is flat.
         noise: `(n, k)`, a square root of the Monte Carlo covariance of `point`.
         by_gradients: Whether the gradients were used to the end.
+        ridge: If the function's ridge is bent, its direction at `point`. The Gaussian is too narrow along that.
     """
 
     point: np.ndarray
@@ -67,6 +69,7 @@ class NoisyMaximum(NamedTuple):
     stds: np.ndarray
     noise: np.ndarray
     by_gradients: bool
+    ridge: np.ndarray | None = None
 
     @property
     def shortfalls(self) -> np.ndarray:
@@ -177,9 +180,16 @@ def maximize(
 
         move = _newton(fits, loading, np.maximum(_WIDEST * spreads, _WIDEST_SHARE * abs(centre)))
         step = move.steps[0] / max(1.0, float(np.linalg.norm(move.steps[0])) / _LONGEST_STEP)
-        centre, loading = centre + move.axes @ step, move.axes * move.stretch
+        centre = centre + move.axes @ step
         if not move.is_short:
             pool = []
         elif (len(pool) > 1 and move.error < tolerance) or len(pool) >= _MOST_POOLED:
-            return NoisyMaximum(centre, move.axes, move.stds, move.axes @ deviations(move.steps).T, by_gradients)
+            # A ridge is the longest axis, against the natural scales, of those that are not flat.
+            bounded = move.axes[:, np.isfinite(move.stds)]
+            ridge = bounded @ np.linalg.svd(bounded / spreads[:, None])[2][0] if bounded.shape[1] > 1 else None
+            if ridge is not None and not is_bent(z, values, Quadratic(*(own[0] for own in fits)), np.linalg.solve(loading, ridge)):
+                ridge = None
+            noise = move.axes @ deviations(move.steps).T
+            return NoisyMaximum(centre, move.axes, move.stds, noise, by_gradients, ridge)
+        loading = move.axes * move.stretch
     raise RuntimeError("The particles' likelihood shows no maximum. Try more particles, or proper priors.")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from dynx.aliases import AnyArray, Real
 from dynx.effects.filter_noise import FilterNoise, particle_counts
 from dynx.effects.plates import PATH_NOISE
-from dynx.workflow.posterior_draws import Trace
+from dynx.workflow.posterior_draws import Trace, site_scale
 from dynx.workflow.whole_model import Message, WholeModel, as_arrays
 
 # A prior's spread is read from the quartiles of this many draws. A normal law's are this many deviations apart.
@@ -34,6 +34,20 @@ class Point(NamedTuple):
     log_likelihood: Real
     params: dict[str, Array]
     terms: dict[str, Array]
+
+
+class Estimates(NamedTuple):
+    """By particles, at one point or with a first axis of points.
+
+    Attributes:
+        values, gradients: Of the log density. The gradients are zero unless they were asked for.
+        series, scales: The estimated log-likelihood of each series, and its weight in the log density.
+    """
+
+    values: Any
+    gradients: Any
+    series: Any
+    scales: Any
 
 
 def _support(site: Message) -> constraints.Constraint:
@@ -171,24 +185,30 @@ class Objective:
     def _without_gradient(self) -> Callable[[np.ndarray], Point]:
         return jax.jit(lambda flat: self.evaluate(flat)[1])
 
-    def _estimated(self, flat: Array, words: Array, particle_factor: float, with_gradient: bool) -> tuple[Real, Array]:
-        def value(flat: Array) -> Real:
+    def _estimated(self, flat: Array, words: Array, particle_factor: float, with_gradient: bool) -> Estimates:
+        def value(flat: Array) -> tuple[Real, tuple[Array, Array]]:
             with FilterNoise(words, particle_factor):
-                return self.evaluate(flat)[0]
+                terms, trace = compute_log_probs(self.model_at(flat), (), {}, {})
+            sites = [trace[name] for name in self.particle_sites]
+            parts = [site["fn"].log_prob(site["value"]) for site in sites]
+            scales = [jnp.broadcast_to(site_scale(site), part.shape) for site, part in zip(sites, parts, strict=True)]
+            return self.total(terms), (ravel_pytree(parts)[0], ravel_pytree(scales)[0])
 
-        return jax.value_and_grad(value)(flat) if with_gradient else (value(flat), jnp.zeros_like(flat))
+        if with_gradient:
+            (total, parts), gradient = jax.value_and_grad(value, has_aux=True)(flat)
+        else:
+            (total, parts), gradient = value(flat), jnp.zeros_like(flat)
+        return Estimates(total, gradient, *parts)
 
     def estimates(
         self, points: np.ndarray, random: np.random.Generator, particle_factor: float, with_gradient: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The log density at each point, with fresh noise each time; and its gradient, or zeros."""
+    ) -> Estimates:
+        """At each point, with fresh noise each time."""
         found = []
         for point, words in zip(points, random.integers(2**32, size=(len(points), 2), dtype=np.uint32), strict=True):
-            value, gradient = self._estimate(point.copy(), words, particle_factor, with_gradient)
-            self.report(float(value))
-            found.append((float(value), np.asarray(gradient)))
-        values, gradients = map(np.array, zip(*found, strict=True))
-        return values, gradients
+            found.append(self._estimate(point.copy(), words, particle_factor, with_gradient))
+            self.report(float(found[-1].values))
+        return Estimates(*map(np.array, zip(*found, strict=True)))
 
     def report(self, log_density: float) -> None:
         """Count one evaluation on the progress bar."""

@@ -9,7 +9,7 @@ import numpy as np
 from dynx.effects.filter_noise import factor_range, scaled_count
 from dynx.workflow.iterated_filtering import IteratedFilter, Swarm
 from dynx.workflow.noisy_optimizer import NoisyMaximum, maximize
-from dynx.workflow.objective import Objective
+from dynx.workflow.objective import Estimates, Objective
 
 # All starts get the first number of passes. The best third of them get the second number more.
 _FIRST_PASSES = 12
@@ -36,40 +36,45 @@ class Height(NamedTuple):
     mcse: float
 
     @classmethod
-    def of(cls, estimates: np.ndarray) -> "Height":
-        """The log of the mean of unbiased estimates, with the jackknife's error."""
-        count = len(estimates)
-        if np.isfinite(estimates).sum() < 2:
+    def of(cls, estimates: Estimates) -> "Height":
+        """Each series' likelihood is the mean of its own unbiased estimates. The error is the jackknife's."""
+        count = len(estimates.values)
+        if (finite := np.flatnonzero(np.isfinite(estimates.values))).size < 2:
             return cls(-np.inf, np.inf)
-        others = np.logaddexp.reduce(np.where(np.eye(count, dtype=bool), -np.inf, estimates), axis=1)
-        return cls(float(np.logaddexp.reduce(estimates) - math.log(count)), float(others.std() * math.sqrt(count - 1)))
+        scales = estimates.scales[0]
+        exact = estimates.values[finite[0]] - estimates.series[finite[0]] @ scales
+        pooled = np.logaddexp.reduce(estimates.series) - math.log(count)
+        others = np.array([np.logaddexp.reduce(np.delete(estimates.series, k, axis=0)) @ scales for k in range(count)])
+        return cls(float(exact + pooled @ scales), float(others.std() * math.sqrt(count - 1)))
 
 
 class ParticleSearch:
-    """A model's estimated log density, and the number of particles that it has been found to need."""
+    """A model's estimated log density, the factor on its particles, and whether its gradient has proved of use."""
 
     def __init__(self, objective: Objective, random: np.random.Generator) -> None:
         self.objective = objective
         self.random = random
         self.factor = 1.0
+        self.by_gradients = True
 
     @property
     def n_particles(self) -> dict[str, int]:
         """By site."""
         return {name: scaled_count(count, self.factor) for name, count in self.objective.particle_sites.items()}
 
-    def estimate(self, points: np.ndarray, with_gradient: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def estimate(self, points: np.ndarray, with_gradient: bool) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each point, and its gradient if that is wanted."""
-        return self.objective.estimates(points, self.random, self.factor, with_gradient)
+        found = self.objective.estimates(points, self.random, self.factor, with_gradient)
+        return found.values, found.gradients
 
-    def _repeated(self, point: np.ndarray, count: int) -> np.ndarray:
-        return self.estimate(np.tile(point, (count, 1)))[0]
+    def _repeated(self, point: np.ndarray, count: int) -> Estimates:
+        return self.objective.estimates(np.tile(point, (count, 1)), self.random, self.factor, with_gradient=False)
 
     def height(self, point: np.ndarray, tolerance: float) -> Height:
         """From fresh estimates, so that it is not the best of several noisy ones."""
         estimates = self._repeated(point, 2 * _BATCH)
-        while Height.of(estimates).mcse > tolerance and len(estimates) < _MOST_ESTIMATES:
-            estimates = np.append(estimates, self._repeated(point, _BATCH))
+        while Height.of(estimates).mcse > tolerance and len(estimates.values) < _MOST_ESTIMATES:
+            estimates = Estimates(*map(np.concatenate, zip(estimates, self._repeated(point, _BATCH), strict=True)))
         return Height.of(estimates)
 
     def rough_height(self, point: np.ndarray) -> float:
@@ -84,7 +89,7 @@ class ParticleSearch:
         """The noise that is left."""
         _, most = factor_range(list(self.objective.particle_sites.values()))
         while True:
-            estimates = self._repeated(point, _NOISE_ESTIMATES)
+            estimates = self._repeated(point, _NOISE_ESTIMATES).values
             noise = float(estimates.std(ddof=1)) if np.isfinite(estimates).all() else np.inf
             if noise <= _MOST_NOISE or self.factor >= most:
                 if not np.isfinite(estimates).any():
@@ -117,4 +122,5 @@ class ParticleSearch:
                 "Use more particles or PFConfig(guided=True), or look for data that the model cannot give.",
                 stacklevel=4,
             )
+        self.by_gradients = found.by_gradients
         return found

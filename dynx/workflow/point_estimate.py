@@ -19,6 +19,7 @@ from dynx.workflow.noisy_optimizer import NoisyMaximum
 from dynx.workflow.objective import Objective
 from dynx.workflow.optimizer import Minimum, central_differences, lowest_minimum
 from dynx.workflow.particle_fit import ParticleSearch
+from dynx.workflow.profile_path import along_ridge
 from dynx.workflow.progress import progress
 from dynx.workflow.whole_model import IndexableArray
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 _CONSTRAINT_STEP = 1e-6
 # A parameter's slope along an axis counts if it is this share of its largest; less is taken as numerical error.
 _LEAST_SLOPE_SHARE = 1e-4
+# The same where the axes are fitted to noisy estimates. A flat one is then as long as the priors are wide.
+_LEAST_NOISY_SHARE = 0.5
 # Under particles: the default number of starts, and the Monte Carlo errors that are aimed for, of the estimates in
 # standard errors and of the log-likelihood.
 _PARTICLE_STARTS = 8
@@ -157,8 +160,8 @@ def fit(
         params = jax.tree.map(
             lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, jax.device_get(best.params)
         )
-        errors = by_site(_standard_errors(slopes, minimum))
-        result = FitResult(params, errors, float(best.log_likelihood) - optimum.error, optimum.verdict)
+        errors = _standard_errors(slopes, minimum, is_noisy=optimum.noisy is not None)
+        result = FitResult(params, by_site(errors), float(best.log_likelihood) - optimum.error, optimum.verdict)
         if optimum.particles is None or optimum.noisy is None:
             return result
         height = optimum.particles.height(minimum.point, _HEIGHT_TOLERANCE)
@@ -167,7 +170,7 @@ def fit(
             result,
             log_likelihood=height.value - log_prior - optimum.error,
             log_likelihood_mcse=height.mcse,
-            mcse=by_site(np.linalg.norm(slopes @ optimum.noisy.noise, axis=1)),
+            mcse=by_site(np.where(np.isinf(errors), np.inf, np.linalg.norm(slopes @ optimum.noisy.noise, axis=1))),
             n_particles=optimum.particles.n_particles,
         )
 
@@ -186,6 +189,8 @@ def find_optimum(objective: Objective, n_starts: int | None, rng_key: Array | No
     if objective.particle_sites:
         search = ParticleSearch(objective, random)
         noisy = search.maximize(starts, _POINT_TOLERANCE)
+        if noisy.ridge is not None:
+            noisy = along_ridge(objective, search, noisy, _POINT_TOLERANCE)
         optimum = Optimum(Minimum(noisy.point, noisy.axes, noisy.stds), particles=search, noisy=noisy)
     else:
         optimum = Optimum(lowest_minimum(objective.loss, starts))
@@ -201,9 +206,9 @@ def find_optimum(objective: Objective, n_starts: int | None, rng_key: Array | No
     return optimum
 
 
-def _standard_errors(jacobian: np.ndarray, minimum: Minimum) -> np.ndarray:
+def _standard_errors(jacobian: np.ndarray, minimum: Minimum, *, is_noisy: bool) -> np.ndarray:
     """Those of a function of the point, by the delta method; infinite for an entry that moves along a flat axis."""
     slopes = jacobian @ minimum.axes
-    moves = abs(slopes) > _LEAST_SLOPE_SHARE * abs(slopes).max(1, keepdims=True)
+    moves = abs(slopes) > (_LEAST_NOISY_SHARE if is_noisy else _LEAST_SLOPE_SHARE) * abs(slopes).max(1, keepdims=True)
     unbounded = moves[:, np.isinf(minimum.stds)].any(1)
     return np.where(unbounded, np.inf, np.linalg.norm(slopes * np.nan_to_num(minimum.stds, posinf=0.0), axis=1))

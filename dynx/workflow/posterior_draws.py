@@ -69,6 +69,7 @@ class _OnePath(PFConfig):
         if self.guided:
             return super().smooth(system, series)
         last, clouds = self.run(system, series, lambda predicted, updated, _: updated)
+        last = last._replace(log_weights=jnp.log(self.marginal(system, last).weights))  # without undefined particles
         return sample_backward(system, series, last, clouds, self.seed, count=1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from dynx.workflow.adjusted_interval import Interval, adjusted_interval
+from dynx.workflow.adjusted_interval import Interval
 from dynx.workflow.names import named_entries, named_leaves
 from dynx.workflow.objective import Objective
 from dynx.workflow.optimizer import minimize
@@ -180,13 +180,13 @@ def _followed(
     objective: Objective, optimum: Optimum, quantity: Callable[[Array], Array], cutoff: float
 ) -> tuple[ProfilePath, Interval]:
     """The profile down both sides, and the interval in its places."""
-    path = ProfilePath(objective, optimum, quantity)
+    path = ProfilePath(objective, optimum.minimum, optimum.particles, quantity)
     edges = {sign: path.walk(sign, cutoff + _SPARE_FALL) for sign in (-1, 1)}
     if optimum.particles:
-        ends = _adjusted(path, cutoff)
+        ends = path.adjusted(cutoff)
         if ends.cutoff > cutoff + _SPARE_FALL / 2:
             edges = {sign: path.walk(sign, ends.cutoff + _SPARE_FALL) for sign in (-1, 1)}
-            ends = _adjusted(path, cutoff)
+            ends = path.adjusted(cutoff)
     elif path.top.height.value > path.points[0].height.value + _HIGHER:
         return _followed(objective, Optimum(minimize(objective.loss, path.top.flat)), quantity, cutoff)
     else:
@@ -195,11 +195,6 @@ def _followed(
         edge if np.isinf(end) and edge is not None else end for end, edge in ((ends.low, edges[-1]), (ends.high, edges[1]))
     )
     return path, ends._replace(low=low, high=high)
-
-
-def _adjusted(path: ProfilePath, cutoff: float) -> Interval:
-    places, heights, errors = np.array([(point.place, *point.height) for point in path.points]).T
-    return adjusted_interval(places, heights, errors, cutoff)
 
 
 def _crossing(path: ProfilePath, sign: int, cutoff: float) -> float:

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from dynx.workflow.noisy_optimizer import maximize
+from dynx.workflow.adjusted_interval import Interval, adjusted_interval
+from dynx.workflow.noisy_optimizer import NoisyMaximum, maximize
 from dynx.workflow.objective import Objective
-from dynx.workflow.optimizer import minimize
-from dynx.workflow.particle_fit import Height
-from dynx.workflow.point_estimate import Optimum
+from dynx.workflow.optimizer import Minimum, minimize
+from dynx.workflow.particle_fit import Height, ParticleSearch
 
 # Newton's method holds the quantity to within this relative error of the coordinate, in at most this many steps.
 _HOLD_TOLERANCE = 1e-11
@@ -29,6 +29,10 @@ _HEIGHT_TOLERANCE = 0.07
 _SPACING = 0.4
 _WIDEST_SPACING = 1.2
 _SHORTEST_STEP = 1e-6
+# To measure a bent ridge, it is followed until it has fallen this far. Its direction is read over the second number of
+# its standard errors.
+_RIDGE_FALL = 1.0
+_TANGENT_REACH = 0.5
 # A step is doubled after one that came out shorter than this.
 _LEVEL = 0.1
 # A profile that has not fallen by this place never will. Nor will one at a log or a logit this far from its start.
@@ -48,12 +52,11 @@ class ProfilePoint(NamedTuple):
 class ProfilePath:
     """The profile of `quantity`, a function of the unconstrained parameters. `points` are those found so far."""
 
-    def __init__(self, objective: Objective, optimum: Optimum, quantity: Callable[[Array], Array]) -> None:
+    def __init__(self, objective: Objective, minimum: Minimum, particles: ParticleSearch | None, quantity: Callable[[Array], Array]) -> None:
         self._objective = objective
-        self._particles = optimum.particles
-        self._by_gradients = optimum.noisy is None or optimum.noisy.by_gradients
+        self._particles = particles
         self._quantity = jax.jit(jax.value_and_grad(quantity))
-        self._centre, axes, stds = optimum.minimum
+        self._centre, axes, stds = minimum
         value, gradient = self._measure(self._centre)
         loading = axes * np.where(np.isinf(stds), 1.0, stds)
         slopes = gradient @ loading
@@ -113,7 +116,7 @@ class ProfilePath:
             return near.flat + (place - near.place) * self._direction
         return near.flat + (place - near.place) * (others[0].flat - near.flat) / (others[0].place - near.place)
 
-    def point_at(self, place: float) -> ProfilePoint:
+    def point_at(self, place: float, tolerance: float = _POINT_TOLERANCE) -> ProfilePoint:
         """The best point there, from a guess by its neighbours. Its height is `-inf` if that guess is not valid."""
         value, guess, held = self.value_at(place), self._guess(place), self._held
         invalid = ProfilePoint(place, value, np.full_like(guess, np.nan), Height(-np.inf, 0.0))
@@ -145,7 +148,7 @@ class ProfilePath:
         if len(others) and self._particles:
             spreads, random = np.delete(self._objective.spreads, held), self._particles.random
             found = maximize(
-                estimate, others, self._loading, spreads, random, tolerance=_POINT_TOLERANCE, by_gradients=self._by_gradients
+                estimate, others, self._loading, spreads, random, tolerance=tolerance, by_gradients=self._particles.by_gradients
             )
             others, shortfalls = found.point, found.shortfalls
         elif len(others):
@@ -183,6 +186,39 @@ class ProfilePath:
             step = 2 * step if abs(deepening) < _LEVEL else min(2 * step, even)
         return None
 
+    def adjusted(self, cutoff: float) -> Interval:
+        """The interval of noisy points, in places."""
+        places, heights, errors = np.array([(point.place, *point.height) for point in self.points]).T
+        return adjusted_interval(places, heights, errors, cutoff)
+
     def _slack(self, point: ProfilePoint) -> float:
         """What noise may add to a depth."""
         return float(np.sqrt(2 * point.height.mcse)) if np.isfinite(point.height.value) else 0.0
+
+
+def along_ridge(objective: Objective, particles: ParticleSearch, found: NoisyMaximum, tolerance: float) -> NoisyMaximum:
+    """The maximum on a bent ridge, and its errors in that direction, from the ridge's own profile."""
+    assert found.ridge is not None
+    loading = found.axes * np.where(np.isinf(found.stds), 1.0, found.stds)
+    unit = np.linalg.solve(loading, found.ridge)
+    unit /= np.linalg.norm(unit)
+    to_place = np.linalg.solve(loading.T, unit)
+    minimum = Minimum(found.point, found.axes, found.stds)
+    path = ProfilePath(objective, minimum, particles, lambda flat: (flat - found.point) @ to_place)
+    for sign in (-1, 1):
+        path.walk(sign, _RIDGE_FALL)
+    fitted = path.adjusted(_RIDGE_FALL)
+    best = path.point_at(fitted.best, tolerance)
+
+    points = sorted(path.points, key=lambda point: point.place)
+    places, flats = np.array([point.place for point in points]), np.array([point.flat for point in points])
+    ends = np.clip(fitted.best + _TANGENT_REACH * fitted.std * np.array([-1, 1]), places[0], places[-1])
+    tangent = np.array([np.diff(np.interp(ends, places, own))[0] for own in flats.T]) / np.ptp(ends)
+    # The axes across the ridge stay: the bounded ones turn so that the first lies along it, and that one is replaced.
+    (bounded,) = np.nonzero(np.isfinite(found.stds))
+    axes, stds = loading.copy(), np.where(np.isinf(found.stds), np.inf, 1.0)
+    axes[:, bounded] = loading[:, bounded] @ np.linalg.qr(unit[bounded, None], mode="complete")[0]
+    across = tolerance * axes[:, bounded[1:]]
+    axes[:, bounded[0]] = tangent * (np.ptp(places) if np.isinf(fitted.std) else fitted.std)
+    stds[bounded[0]] = np.inf if np.isinf(fitted.std) else 1.0
+    return NoisyMaximum(best.flat, axes, stds, np.column_stack([fitted.mcse * tangent, across]), found.by_gradients)

@@ -15,8 +15,10 @@ _LEAST_POINTS_PER_COEFFICIENT = 2
 # The values overrule a slope that is off by this much, or a curvature that is off by the second number.
 _WRONG_SLOPE = 0.1
 _WRONG_CURVATURE = 0.3
+# A ridge counts as bent if it leaves a straight line by more than this at one standard deviation along it.
+_BENT = 0.35
 # A gradient costs about as much as this many values.
-_GRADIENT_COST = 2.0
+_GRADIENT_COST = 4.0
 # Keeps a variance of zero out of a division.
 _TINY = 1e-20
 
@@ -122,3 +124,18 @@ def fit_gradients(z: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> G
         is_wrong=any((abs(own[0]) > least + SIGNIFICANT * error(own)).any() for own, least in differences),
         is_noisier=crossed and _GRADIENT_COST * variance(fits.slope, fits.curvature) > of_values,
     )
+
+
+def is_bent(z: np.ndarray, values: np.ndarray, quadratic: Quadratic, along: np.ndarray) -> bool:
+    """Whether the ridge in the direction `along`, a unit vector, curves away from it.
+
+    The function then falls faster along the straight line than along the ridge, and the quadratic is too narrow.
+    """
+    rest = values - quadratic.at(z)
+    distance = z @ along
+    terms = np.column_stack([np.ones(len(z)), distance**2, z, z * distance[:, None] ** 2])
+    groups = np.arange(len(z)) % _JACKKNIFE_GROUPS
+    fits = np.array([np.linalg.lstsq(terms[groups != k], rest[groups != k])[0] for k in range(-1, _JACKKNIFE_GROUPS)])
+    bends = fits[:, -len(along) :] @ (np.eye(len(along)) - np.outer(along, along))
+    variances = error(bends) ** 2
+    return bool((bends[0] ** 2 - variances).sum() > max(_BENT**2, SIGNIFICANT * np.linalg.norm(variances)))

@@ -54,7 +54,7 @@ def test_the_adjusted_interval_covers_where_noise_is_large():
     random = np.random.default_rng(0)
     x, cutoff = np.linspace(-4, 4, 21), 1.9207
     exact = adjusted_interval(x, -(x**2) / 2, 0 * x, cutoff)
-    np.testing.assert_allclose(exact, [0, -1.96, 1.96, cutoff], atol=0.001)
+    np.testing.assert_allclose(exact, [0, -1.96, 1.96, cutoff, 1, 0], atol=0.001)
     # Noise moves the maximum, and the cutoff grows by as much as that adds to the variance of the estimate.
     found = np.array([adjusted_interval(x, -(x**2) / 2 + random.normal(0, 1, 21), 1 + 0 * x, cutoff) for _ in range(30)])
     assert 0.5 < (found[:, 3].mean() / cutoff - 1) / found[:, 0].var() < 2

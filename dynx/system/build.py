@@ -13,6 +13,7 @@ from dynx.models.distributions import category_count
 from dynx.models.dynamical import DynamicalModel
 from dynx.models.factored_normal import PointMass
 from dynx.models.reactions import ReactionStateEvolution
+from dynx.models.real_trials import with_real_trials
 from dynx.models.sizes import has_integer_state, is_categorical, state_size
 from dynx.models.starts import Diffuse, SteadyState
 from dynx.models.step_draws import NoDraws
@@ -100,9 +101,11 @@ def _staged(model: DynamicalModel, scheme: Scheme | None, given: SiteInputs) -> 
         x = x.astype(int) if has_integers else x
         return function(x, inputs.u, *times, **accepted(function, extras, 2 + len(times)))
 
-    observation = stage_sensors(model, call, y, inputs, is_censored=given.is_censored, has_integers=has_integers)
+    has_reactions = isinstance(equation, ReactionStateEvolution)
+    sense = (lambda *at: with_real_trials(call(*at))) if has_reactions else call
+    observation = stage_sensors(model, sense, y, inputs, is_censored=given.is_censored, has_integers=has_integers)
     if equation:
-        if isinstance(equation, ReactionStateEvolution):
+        if has_reactions:
             transition = stage_reactions(model, scheme, given.method, y, inputs)
         else:
             transition = discretized(equation, scheme, y, inputs)

@@ -1,0 +1,92 @@
+"""Binomial sensors of a count that an equation holds as a real number.
+
+The binomial coefficient goes on between whole numbers by the gamma function. It is unchanged at them, and falls to
+zero as the trials fall to one less than the datum.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from dynx.models.count_draws import binomial
+from dynx.models.sensor_laws import SensorLaws
+from dynx.runtime.split_mix import fold_in
+
+# A datum may exceed the trials by anything less than one.
+_NEARLY_ONE = 1 - 1e-6
+
+
+class _RealTrials(dist.Distribution):
+    """What a law with a `total_count` needs, to take any number for it."""
+
+    total_count: Array
+    most: Array
+    pytree_data_fields = ("most",)
+
+    @classmethod
+    def of(cls, law: dist.Distribution) -> Self:
+        """The same law. Fewer trials than none count as none."""
+        own = object.__new__(cls)
+        trials = jnp.maximum(law.total_count, 0.0)
+        vars(own).update(vars(law), total_count=trials, most=trials + _NEARLY_ONE)
+        return own
+
+    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(0, self.most)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        chances = self._chances(fold_in(key, 0), sample_shape)
+        return binomial(fold_in(key, 1), self.total_count.round(), jnp.broadcast_to(chances, self.shape(sample_shape)))
+
+    def _chances(self, key: Array, sample_shape: tuple[int, ...]) -> Array:
+        return self.probs
+
+
+_ANY_TRIALS = {"total_count": constraints.nonnegative}
+
+
+class Binomial(_RealTrials, dist.BinomialProbs):
+    """NumPyro's, by its chance."""
+
+    arg_constraints = dist.BinomialProbs.arg_constraints | _ANY_TRIALS
+
+
+class BinomialLogits(_RealTrials, dist.BinomialLogits):
+    """NumPyro's, by its log odds."""
+
+    arg_constraints = dist.BinomialLogits.arg_constraints | _ANY_TRIALS
+
+
+class BetaBinomial(_RealTrials, dist.BetaBinomial):
+    """NumPyro's."""
+
+    arg_constraints = dist.BetaBinomial.arg_constraints | _ANY_TRIALS
+
+    def _chances(self, key: Array, sample_shape: tuple[int, ...]) -> Array:
+        return jax.random.beta(key, self.concentration1, self.concentration0, self.shape(sample_shape))
+
+
+_KINDS: dict[type, type[_RealTrials]] = {
+    dist.BinomialProbs: Binomial,
+    dist.BinomialLogits: BinomialLogits,
+    dist.BetaBinomial: BetaBinomial,
+}
+
+
+def with_real_trials(laws: SensorLaws) -> SensorLaws:
+    """What an observation model returned, with its binomial laws made to take any number of trials."""
+
+    def relaxed(law: dist.Distribution) -> dist.Distribution:
+        if type(law) is dist.Independent:
+            return dist.Independent(relaxed(law.base_dist), law.reinterpreted_batch_ndims)
+        return _KINDS[type(law)].of(law) if type(law) in _KINDS else law
+
+    if isinstance(laws, Mapping):
+        return {name: relaxed(law) for name, law in laws.items()}
+    return list(map(relaxed, laws)) if isinstance(laws, list | tuple) else relaxed(laws)

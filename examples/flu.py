@@ -65,7 +65,9 @@ mcmc.run(jax.random.key(1))
 # By default `to_arviz` would correct these draws toward the jump process. They are left as they are, to compare.
 fits["linear noise approximation, by NUTS"] = dsx.to_arviz(mcmc, approximate, correct=False)
 
-figure, axes = plt.subplot_mosaic([["fit", "fit", "fit"], ["beta", "gamma", "R0"]], figsize=(9, 6), layout="constrained")
+figure, axes = plt.subplot_mosaic(
+    [["fit", "fit", "fit"], ["beta", "gamma", "R0"]], figsize=(9, 6), layout="constrained"
+)
 for number, (label, idata) in enumerate(fits.items()):
     print(f"{label}\n{az.summary(idata, round_to=3)}")
     dsx.plot.states(idata, ax=axes["fit"], names="infectious", label=label, data=number == 1)

@@ -25,7 +25,7 @@ def explain_failed_paths(run: Run, count: int) -> str:
     def again(last: tuple[Array, Array]) -> tuple[Array, Array]:
         return last[0] + 1, simulate_path(run.system, run.series, jax.random.key(last[0])).state
 
-    start = (0, jnp.zeros((run.series.length, run.system.size)))
+    start = (jnp.asarray(0), jnp.zeros((run.series.length, run.system.size)))
     _, states = lax.while_loop(lambda last: (last[0] < _REPEATS * count) & ~jnp.isnan(last[1]).any(), again, start)
     row = int(jnp.isnan(states).any(1).argmax())
     cause = run.system.transition.explain_failure(states[row - 1], run.series.at(row).move) if row else None
@@ -48,7 +48,7 @@ def explain_failed_particles(run: Run) -> str | None:
 
     start = config.start(system, series)
     rows, before, after, _ = lax.while_loop(
-        lambda last: (last[0] < series.length) & last[3], one_row, (0, start, start, True)
+        lambda last: (last[0] < series.length) & last[3], one_row, (jnp.asarray(0), start, start, jnp.asarray(True))
     )
     is_lost = jnp.isnan(after.particles).any(0)
     if not is_lost.any():

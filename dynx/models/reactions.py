@@ -186,7 +186,7 @@ def _read_changes(changes: Numbers, names: Sequence[str] | None) -> Stoichiometr
     is_whole = np.isfinite(matrix) & (matrix == np.round(matrix))
     rows = tuple(map(tuple, np.where(is_whole, matrix, 0).astype(int).tolist()))
     stoichiometry = Stoichiometry(rows, None if names is None else tuple(names))
-    for reaction in np.flatnonzero(~is_whole.all(1)):
+    for reaction in np.flatnonzero(~is_whole.all(1)).tolist():
         raise ValueError(f"changes must be whole numbers, and {stoichiometry.label(reaction)} has {matrix[reaction]}.")
     return stoichiometry
 

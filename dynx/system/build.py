@@ -9,11 +9,12 @@ from jax import Array
 
 from dynx.aliases import Real
 from dynx.checks import accepted, written_in_jax
+from dynx.models.count_sensors import for_real_counts
 from dynx.models.distributions import category_count
 from dynx.models.dynamical import DynamicalModel
 from dynx.models.factored_normal import PointMass
 from dynx.models.reactions import ReactionStateEvolution
-from dynx.models.real_trials import with_real_trials
+from dynx.models.sensor_laws import SensorLaws
 from dynx.models.sizes import has_integer_state, is_categorical, state_size
 from dynx.models.starts import Diffuse, SteadyState
 from dynx.models.step_draws import NoDraws
@@ -25,7 +26,7 @@ from dynx.system.discretization import Scheme, discretized
 from dynx.system.indices import check_indices, map_staged
 from dynx.system.jumps import EventKinds, check_infusions, with_jumps
 from dynx.system.kernel import GAP, NEXT_TIME
-from dynx.system.reactions.choice import Method, as_solved, stage_reactions
+from dynx.system.reactions.choice import Holds, Method, as_solved, stage_reactions
 from dynx.system.sensors import stage_sensors
 from dynx.system.series import Inputs
 from dynx.system.signals import stage_components, stage_forces
@@ -102,7 +103,13 @@ def _staged(model: DynamicalModel, scheme: Scheme | None, given: SiteInputs) -> 
         return function(x, inputs.u, *times, **accepted(function, extras, 2 + len(times)))
 
     has_reactions = isinstance(equation, ReactionStateEvolution)
-    sense = (lambda *at: with_real_trials(call(*at))) if has_reactions else call
+
+    def sense(function: Callable[..., dist.Distribution], y: Array, inputs: Inputs, t: Real) -> SensorLaws:
+        laws = call(function, y, inputs, t)
+        return (
+            for_real_counts(laws, may_be_negative=given.method.holds is not Holds.PARTICLES) if has_reactions else laws
+        )
+
     observation = stage_sensors(model, sense, y, inputs, is_censored=given.is_censored, has_integers=has_integers)
     if equation:
         if has_reactions:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import ndtr
 
 from dynx.gaussian.algebra import Conditional, Gaussian
 from dynx.gaussian.factors import diagonal
@@ -28,6 +29,8 @@ _CHECKED_TIMES = 16
 _WITHIN_SPREAD = 4.0
 # A solver's error, as a share of a count.
 _SOLVER_ERROR = 1e-3
+# Takes the place of a variance of zero in a quotient.
+_LEAST_VARIANCE = 1e-12
 
 
 def _without_negative_counts(network: Network, y: Array) -> Array:
@@ -36,7 +39,7 @@ def _without_negative_counts(network: Network, y: Array) -> Array:
 
 def _checked_times(network: Network, inputs: Inputs) -> Array:
     count = _CHECKED_TIMES if network.rates.uses(TIME) else 1
-    return inputs.t + inputs.dt * (np.arange(count) + 0.5 * (count > 1)) / count
+    return inputs.t + inputs.dt * (jnp.arange(count) + 0.5 * (count > 1)) / count
 
 
 def _nearest_counts(network: Network, y: Array) -> Array:
@@ -134,9 +137,13 @@ class LinearNoise(Wrapper):
     def linearize(self, rule: Rule, belief: Gaussian, inputs: Inputs) -> Conditional:
         network = self.process.network
         # An update may leave a mean below zero, from which an epidemic would grow downward.
-        belief = belief._replace(mean=_without_negative_counts(network, belief.mean))
+        mean = _without_negative_counts(network, belief.mean)
+        # Such a count is zero. It keeps as much of its spread as the Gaussian has mass above, against one half.
+        kept = 2 * ndtr((belief.mean - mean) / jnp.sqrt(jnp.maximum(diagonal(belief.cov), _LEAST_VARIANCE)))
         # The spread of a force does not shrink as the counts grow, so it is left to the filter's own rule.
-        return _checked_move(network, self.inner, Taylor() if network.forces is None else rule, belief, inputs)
+        rule = Taylor() if network.forces is None else rule
+        slope, law = _checked_move(network, self.inner, rule, belief._replace(mean=mean), inputs)
+        return Conditional(slope * kept, law)
 
     def _whole(self, key: Array, y: Array) -> Array:
         """A draw of a Gaussian as counts. Each is rounded up or down at random, which keeps its mean."""

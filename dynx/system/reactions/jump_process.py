@@ -125,7 +125,7 @@ class JumpProcess(Transition):
 
     def _walk(self, key: Array, y: Array, inputs: Inputs) -> _Walk:
         size, zero = self.network.size, jnp.zeros(())
-        failed = 1.0 * ~is_count(y[:size]).all()
+        failed = jnp.asarray(~is_count(y[:size]).all(), float)
         start = _Walk(jnp.append(y[:size].round(), y[size:]), zero + inputs.t, zero, zero, zero, failed)
         if (switches := self.switches) is None:
             return self._smooth(start, inputs.dt, key, inputs)

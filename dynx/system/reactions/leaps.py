@@ -68,7 +68,7 @@ def _leap(stretch: Stretch, path: Path, key: Array) -> Path:
             network, fold_in(key, is_second), x, jnp.where(is_second, rest, half * first), half * stretch.dt
         ), None
 
-    after, _ = lax.scan(draw, x, np.array([False, True]))
+    after, _ = lax.scan(draw, x, jnp.array([False, True]))
     is_undefined = window.undefined_at >= 0
     failed = is_undefined | (jnp.isnan(after).any() & (half > 0)) | (path.steps >= stretch.most_steps)
     at = jnp.where(window.width >= 1 - path.at, 1.0, path.at + window.width)

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 
 from dynx.aliases import AnyArray, Control, Real
+from dynx.checks import numpy_for
 from dynx.gaussian.factors import psd_factor
 from dynx.gaussian.linear_sde import invariant_step
 from dynx.models.factored_normal import FactoredNormal
@@ -72,7 +73,7 @@ class Network(Node):
     def explain_counts(self, y: AnyArray, t: Real | None = None) -> str | None:
         """Which entry of `y` is no count, at the start or else at the time `t`."""
         x = np.asarray(y)[: self.size]
-        for state in np.flatnonzero(~is_count(x)):
+        for state in np.flatnonzero(~is_count(x)).tolist():
             cure = "initial_condition" if t is None else "initial_condition and every event"
             return (
                 f"The {self.state_label(state)} is {x[state]:.10g} "
@@ -88,12 +89,12 @@ class Network(Node):
     def explain_rates(self, y: AnyArray, u: Control, t: Real) -> str | None:
         """Which reaction has no valid rate at this point."""
         rates = np.asarray(self.rates(y, u, t))
-        for reaction in np.flatnonzero(~is_rate(rates)):
+        for reaction in np.flatnonzero(~is_rate(rates)).tolist():
             return (
                 f"The rate of {self.stoichiometry.label(reaction)} is {rates[reaction]:g} {self._place(y, t)}. "
                 "A rate must be finite and not negative: check the values that build it."
             )
-        for reaction in np.flatnonzero(~is_rate(np.asarray(self.rate_variances()))):
+        for reaction in np.flatnonzero(~is_rate(np.asarray(self.rate_variances()))).tolist():
             return f"The rate_noise of {self.stoichiometry.label(reaction)} is negative or NaN. Give it a sigma >= 0."
         return None
 
@@ -116,7 +117,7 @@ class Network(Node):
 
 def is_count(x: AnyArray) -> AnyArray:
     """Whether each entry is a whole number from zero up."""
-    return (abs(x - x.round()) <= _ROUNDING) & (x >= -_ROUNDING)
+    return (numpy_for(x).abs(x - x.round()) <= _ROUNDING) & (x >= -_ROUNDING)
 
 
 def is_rate(rates: AnyArray) -> AnyArray:

@@ -56,7 +56,7 @@ class EulerMultinomial(DiscreteTimeStateEvolution):
     def __init__(self, declared: ReactionStateEvolution) -> None:
         self.declared = declared
 
-    def __call__(self, y: Array, u: Control, t_now: Real, t_next: Real) -> Array:  # type: ignore[override]
+    def __call__(self, y: Array, u: Control, t_now: Real, t_next: Real) -> Array:
         declared = self.declared
         y = jnp.asarray(y, float)
         size = len(y) - declared.force_size
@@ -88,7 +88,7 @@ class EulerMultinomial(DiscreteTimeStateEvolution):
         for number, own in enumerate(turns(stoichiometry)):
             # A rate must be zero where there is nothing to take. If it is not, the count below zero shows that.
             trials = jnp.where(supplies[own] < 1, 1.0, jnp.floor(stoichiometry.supplies(left, own)))
-            fired = numpyro.sample(f"turn_{number}", dist.Binomial(trials, chances[own]))
+            fired = numpyro.sample(f"turn_{number}", dist.Binomial(trials.astype(int), chances[own]))
             left -= fired @ stoichiometry.needs[own]
             change += fired @ changes[own]
         if len(free := np.flatnonzero(~stoichiometry.takes)):

@@ -1,9 +1,10 @@
-"""Binomial sensors of a count that an equation holds as a real number.
+"""Sensors of counts that an equation holds as real numbers, which a Gaussian may even take below zero.
 
 The binomial coefficient goes on between whole numbers by the gamma function. It is unchanged at them, and falls to
 zero as the trials fall to one less than the datum.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Self
 
@@ -19,6 +20,8 @@ from dynx.runtime.split_mix import fold_in
 
 # A datum may exceed the trials by anything less than one.
 _NEARLY_ONE = 1 - 1e-6
+# The rate of a negative binomial whose mean is zero. At infinity its variance would be NaN.
+_RATE_OF_ZERO = 1e100
 
 
 class _RealTrials(dist.Distribution):
@@ -33,7 +36,7 @@ class _RealTrials(dist.Distribution):
         """The same law. Fewer trials than none count as none."""
         own = object.__new__(cls)
         trials = jnp.maximum(law.total_count, 0.0)
-        vars(own).update(vars(law), total_count=trials, most=trials + _NEARLY_ONE)
+        own.__dict__.update(vars(law), total_count=trials, most=trials + _NEARLY_ONE)
         return own
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
@@ -79,12 +82,21 @@ _KINDS: dict[type, type[_RealTrials]] = {
 }
 
 
-def with_real_trials(laws: SensorLaws) -> SensorLaws:
-    """What an observation model returned, with its binomial laws made to take any number of trials."""
+def _without_negative_mean(law: dist.Poisson | dist.GammaPoisson) -> dist.Distribution:
+    """A Gaussian's mass below zero stands for a count of zero. Were it dropped, each zero in the data would cost."""
+    law = copy.copy(law)
+    law.rate = jnp.where(law.rate < 0, 0.0 if isinstance(law, dist.Poisson) else _RATE_OF_ZERO, law.rate)
+    return law
+
+
+def for_real_counts(laws: SensorLaws, *, may_be_negative: bool) -> SensorLaws:
+    """What an observation model returned, with its laws for counts made to take any state."""
 
     def relaxed(law: dist.Distribution) -> dist.Distribution:
         if type(law) is dist.Independent:
             return dist.Independent(relaxed(law.base_dist), law.reinterpreted_batch_ndims)
+        if may_be_negative and type(law) in (dist.Poisson, dist.NegativeBinomial2):
+            return _without_negative_mean(law)
         return _KINDS[type(law)].of(law) if type(law) in _KINDS else law
 
     if isinstance(laws, Mapping):

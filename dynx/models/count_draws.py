@@ -8,20 +8,19 @@ Parameters may be arrays. Draws are floats, and NaN where a parameter is not val
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from dynx.runtime.split_mix import fold_in, normal, seed_of, uniform, word
 
 # Below this mean, inversion is the faster. Above it, no count is likely at which Stirling's series is not exact.
-_LEAST_REJECTION_MEAN = 50.0
-# Below that mean, the chance of a larger count is below the resolution of a uniform draw.
-_LARGEST_INVERTED_COUNT = 130
+_LEAST_REJECTION_MEAN = 75.0
+# Below that mean, the chance of a larger count is below the resolution of a uniform draw. Its factorial is finite.
+_LARGEST_INVERTED_COUNT = 160
 # Inversion looks whether it is done after this many counts, which is cheaper than after each.
 _COUNTS_PER_TEST = 4
 # Of log k! - (k + 1/2) log z + z - log √(2π), in the odd powers of 1/z, for z = k + 1.
@@ -30,7 +29,7 @@ _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)
 _WORDS_PER_ATTEMPT = 3
 
 
-def _as_numbers(*parameters: ArrayLike) -> list[Array]:
+def _as_numbers(*parameters: ArrayLike) -> Sequence[Array]:
     return jnp.broadcast_arrays(*(lax.stop_gradient(jnp.asarray(x, float)) for x in parameters))
 
 
@@ -66,8 +65,9 @@ def _by_inversion(seeds: Array, wanted: Array, log_of_zero: Array, a: Array, b: 
         k, chance, left, counts = state
         for _ in range(_COUNTS_PER_TEST):
             counts = jnp.where(left >= 0, k, counts)
-            chance *= a * (1 / k) - b
-            left -= chance
+            # Both are held times k!, which spares a division.
+            chance *= a - b * k
+            left = left * k - chance
             k += 1
         return k, chance, left, counts
 
@@ -172,7 +172,7 @@ def multinomial(key: Array, count: ArrayLike, weights: ArrayLike) -> Array:
 
     chances = jnp.where(later > 0, by_outcome / later, 0.0)[:-1]
     start = jnp.where(is_valid & ((later[0] > 0) | (count == 0)), count, jnp.nan)
-    left, shares = lax.scan(share, start, (np.arange(len(chances)), chances))
+    left, shares = lax.scan(share, start, (jnp.arange(len(chances)), chances))
     return jnp.moveaxis(jnp.concatenate([shares, left[None]]), 0, -1)
 
 

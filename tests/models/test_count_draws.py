@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pytest
 from scipy import stats
 
 from dynx.models.count_draws import binomial, competing_risks, multinomial, poisson, standard_gamma
@@ -27,7 +26,9 @@ def drawn(sampler, cases):
         return map_lanes(lambda key: sampler(key, *parameters))(keys)
 
     columns = [np.array(column, float) for column in zip(*cases, strict=True)]
-    return np.asarray(jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns))
+    return np.asarray(
+        jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns)
+    )
 
 
 def assert_uniform(shares):
@@ -48,7 +49,7 @@ def assert_counts_follow(law, counts):
 
 
 def test_poisson_draws_from_tiny_to_huge_rates():
-    rates = [1e-4, 0.7, 9, 49.99, 50, 137.5, 1e4, 1e10, 1e15]
+    rates = [1e-4, 0.7, 9, 74.99, 75, 137.5, 1e4, 1e10, 1e15]
     *draws, at_zero, negative, infinite, undefined = drawn(poisson, [[x] for x in [*rates, 0, -1, np.inf, np.nan]])
     for rate, counts in zip(rates, draws, strict=True):
         assert_counts_follow(stats.poisson(rate), counts)
@@ -56,8 +57,8 @@ def test_poisson_draws_from_tiny_to_huge_rates():
 
 
 def test_binomial_draws_from_tiny_to_huge_counts():
-    small = [(1, 0.3), (2, 0.5), (7, 0.999), (40, 1e-5), (99, 0.5), (22_362, 1e-3), (1e15, 3e-15), (1e9, 1 - 2e-8)]
-    cases = [*small, (100, 0.5), (300, 0.8), (1e4, 0.01), (1e15, 6e-14), (1e6, 0.3), (1e10, 0.6), (1e15, 0.5)]
+    small = [(1, 0.3), (2, 0.5), (7, 0.999), (40, 1e-5), (149, 0.5), (22_362, 1e-3), (1e15, 3e-15), (1e9, 1 - 2e-8)]
+    cases = [*small, (150, 0.5), (400, 0.8), (1e4, 0.01), (1e15, 8e-14), (1e6, 0.3), (1e10, 0.6), (1e15, 0.5)]
     certain = [(0, 0.3), (0, 1), (9, 0), (9, 1), (1e12, 1)]
     invalid = [(-1, 0.5), (2.5, 0.5), (np.inf, 0.5), (np.nan, 0.5), (3, -0.1), (3, 1.1), (3, np.nan), (0, np.nan)]
     draws = iter(drawn(binomial, cases + certain + invalid))
@@ -78,7 +79,9 @@ def test_gamma_draws_from_tiny_to_huge_shapes():
 
 def test_a_gamma_draw_has_the_derivative_of_its_quantile():
     shapes = np.array([0.3, 2.0, 40.0])
-    values, slopes = jax.jit(lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1]))(shapes)
+    values, slopes = jax.jit(
+        lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1])
+    )(shapes)
     up, down = (stats.gamma.ppf(stats.gamma.cdf(2 * values, shapes), shapes + step) / 2 for step in (1e-5, -1e-5))
     np.testing.assert_allclose(slopes, (up - down) / 2e-5, 1e-6)
 
@@ -95,6 +98,7 @@ def test_competing_risks_have_the_joint_law_of_a_multinomial():
     for ways in ([0], [2], [3], [0, 3]):
         assert_counts_follow(stats.binom(10**9, chances[ways].sum()), many[ways].sum(0))
     assert not none.any() and np.isnan(negative).all() and (everyone.sum(0) == 5).all()
+    assert_counts_follow(stats.binom(70, -np.expm1(-0.5)), drawn(competing_risks, [(70, [0.5])])[0, 0])
 
 
 def test_entries_of_an_array_are_independent_draws_on_xla_too():

@@ -37,7 +37,13 @@ class _Origin(NamedTuple):
 
 
 def sample_backward(
-    system: System, series: Series, last: Cloud, clouds: Cloud, seed: int, proposals: int = _PROPOSALS, count: int | None = None
+    system: System,
+    series: Series,
+    last: Cloud,
+    clouds: Cloud,
+    seed: int,
+    proposals: int = _PROPOSALS,
+    count: int | None = None,
 ) -> Paths:
     """`count` paths, or as many as particles, given the filter's `clouds` of all rows and the `last` of them."""
 

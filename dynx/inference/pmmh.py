@@ -341,6 +341,10 @@ class _GibbsBlock(numpyro.infer.mcmc.MCMCKernel):
     def n_particles(self) -> dict[str, int]:
         return self.kernel.n_particles
 
+    @property
+    def particle_factor(self) -> float:
+        return self.kernel.particle_factor
+
     def wrap_model(self, wrapper: Callable[[Model], Model]) -> NoReturn:
         raise ValueError("PMMH cannot share its noise beyond its own Gibbs. Put all the blocks in one Gibbs.")
 

@@ -14,7 +14,7 @@ from dynx.aliases import AnyArray
 from dynx.effects.plates import PATH_NOISE
 from dynx.inference.pmmh import PMMH
 from dynx.results.estimates import Timed
-from dynx.results.result import Result
+from dynx.results.result import Result, raw_key
 from dynx.workflow.approximation import FEWEST_DRAWS, Check, Checker, sites_to_check
 from dynx.workflow.names import named_leaves, stored_name
 from dynx.workflow.population import SampledPopulation
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate", "adapt_state.step_size": "step_size"}
 _SAMPLE = ["chain", "draw"]
+# A fresh filter's paths are biased by about 1 / N, so it gets back this many times the particles that tuning left.
+_MORE_IF_FRESH = 4
 
 
 def _read_draws(source: MCMC | Mapping[str, object]) -> tuple[dict[str, Array], tuple[int, ...]]:
@@ -70,18 +72,25 @@ def _sample_stats(source: MCMC | Mapping[str, object]) -> dict[str, np.ndarray]:
     return stats
 
 
-def _replay(source: MCMC | Mapping[str, object], trace: Trace) -> Replay | None:
+def _replay(source: MCMC | Mapping[str, object], trace: Trace, keys: Array) -> Replay | None:
     """The filters that `PMMH` accepted, if it made the draws."""
-    if not isinstance(source, MCMC) or not isinstance(kernel := source.sampler, PMMH) or not kernel.n_particles:
+    sampler = getattr(source, "sampler", None)
+    kernels = [
+        block for block, _ in getattr(sampler, "blocks", [(sampler, None)]) if getattr(block, "n_particles", None)
+    ]
+    if not (kernels and isinstance(source, MCMC)):
         return None
-    # Predictions among the data may add rows, which changes the noise. More particles then keep the paths' bias small.
+    factor = max(kernel.particle_factor for kernel in kernels)
+    noise = source.get_extra_fields().get("noise")
     adds_rows = any(
         not np.array_equal(own.forecast.per_series.timeline.observed, own.problem.per_series.timeline.observed)
         for own in series_results(trace).values()
         if own.forecast is not None
     )
-    factor = max(kernel.particle_factor, 1.0) if adds_rows else kernel.particle_factor
-    return Replay(np.asarray(source.get_extra_fields()["noise"]), factor)
+    # `Gibbs` keeps no noise, and rows for predictions among the data change it. The filters are then fresh ones.
+    if noise is None or adds_rows:
+        factor = max(factor, min(_MORE_IF_FRESH * factor, 1.0))
+    return Replay(np.asarray(jax.vmap(raw_key)(keys) if noise is None else noise), factor)
 
 
 def to_arviz(
@@ -150,7 +159,7 @@ def to_arviz(
             )
         draws = bound.complete(draws, trace, key)
         keys = jax.random.split(key, math.prod(shape))
-        outcomes = bound.outcomes(draws, keys, {}, bar, _replay(mcmc_or_draws, trace))
+        outcomes = bound.outcomes(draws, keys, {}, bar, _replay(mcmc_or_draws, trace, keys))
         # A particle filter's draws are exact unless a sampler followed the gradient of one fixed estimate.
         is_hmc = isinstance(getattr(mcmc_or_draws, "sampler", None), HMC)
         sites = sites_to_check(trace, particles_are_exact=not is_hmc) if correct and _is_posterior(draws) else {}

@@ -7,6 +7,7 @@ resamples only the parameters that it reads. The priors and the other sites weig
 
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import jax
@@ -200,7 +201,7 @@ class IteratedFilter:
             return {name: without_masked(results[name], trace[name]).problem for name in objective.particle_sites}
 
         staged = stage(problems, objective.start)
-        self._problems = {name: staged.part(lambda own, name=name: own[name]) for name in objective.particle_sites}
+        self._problems = {name: staged.part(operator.itemgetter(name)) for name in objective.particle_sites}
         self._series = [series for site in self._problems for series in self._list_series(site)]
         self._width = max(1, *(int(series.reads.sum()) for series in self._series))
         self._is_start = ~np.any([series.reads_later for series in self._series], axis=0)
@@ -243,7 +244,9 @@ class IteratedFilter:
             most = _FIRST_REACH * _COOLING ** (swarm.passes + 1) * self._objective.spreads
             # All of a start's parameters descend from a few particles, so their deviation says nothing.
             wanted = np.where(self._is_start, most, _REACH_PER_DEVIATION * members.std(1))
-            swarm = Swarm(members, np.minimum(np.maximum(wanted, _FASTEST_COOLING * swarm.reach), most), swarm.passes + 1)
+            swarm = Swarm(
+                members, np.minimum(np.maximum(wanted, _FASTEST_COOLING * swarm.reach), most), swarm.passes + 1
+            )
             self._objective.bar.update()
         return swarm
 

@@ -164,7 +164,9 @@ def maximize(
         points, values, gradients = map(np.concatenate, zip(*pool, strict=True))
         z = np.linalg.solve(loading, (points - centre).T).T
         if by_gradients:
-            fits, is_wrong, is_noisier = fit_gradients(z, values, np.nan_to_num(gradients, posinf=0, neginf=0) @ loading)
+            fits, is_wrong, is_noisier = fit_gradients(
+                z, values, np.nan_to_num(gradients, posinf=0, neginf=0) @ loading
+            )
             # One round says little of the noise.
             if is_wrong or (is_noisier and len(pool) > 1):
                 by_gradients = False
@@ -187,7 +189,9 @@ def maximize(
             # A ridge is the longest axis, against the natural scales, of those that are not flat.
             bounded = move.axes[:, np.isfinite(move.stds)]
             ridge = bounded @ np.linalg.svd(bounded / spreads[:, None])[2][0] if bounded.shape[1] > 1 else None
-            if ridge is not None and not is_bent(z, values, Quadratic(*(own[0] for own in fits)), np.linalg.solve(loading, ridge)):
+            if ridge is not None and not is_bent(
+                z, values, Quadratic(*(own[0] for own in fits)), np.linalg.solve(loading, ridge)
+            ):
                 ridge = None
             noise = move.axes @ deviations(move.steps).T
             return NoisyMaximum(centre, move.axes, move.stds, noise, by_gradients, ridge)

@@ -99,7 +99,10 @@ def _spread(site: Message) -> Array:
         draws = _unconstrained(site, site["fn"].sample(jax.random.key(0), (_PRIOR_DRAWS,)))
     except NotImplementedError:  # an improper prior
         return fallback
-    spread = np.ptp(np.quantile(draws, [0.25, 0.75], axis=0, method="nearest"), axis=0) / _NORMAL_QUARTILES
+    if draws.shape[1:] != fallback.shape:  # one starting value stands for a whole plate
+        return fallback
+    with np.errstate(invalid="ignore"):
+        spread = np.ptp(np.quantile(draws, [0.25, 0.75], axis=0, method="nearest"), axis=0) / _NORMAL_QUARTILES
     spread = np.where(np.isfinite(spread) & (spread > 0), spread, fallback)
     return jnp.asarray(spread if _is_real(site) else np.minimum(spread, _WIDEST_LOG_SPREAD))
 
@@ -127,6 +130,7 @@ class Objective:
         start, self._unravel = ravel_pytree({name: _unconstrained(s, s["value"]) for name, s in self.free.items()})
         self.start = np.array(start)
         self._compiled = jax.jit(jax.value_and_grad(self.evaluate, has_aux=True))
+        self._priors = jax.jit(self._without_likelihood)
         self._estimate = jax.jit(self._estimated, static_argnums=(2, 3))
 
     @functools.cached_property
@@ -137,13 +141,13 @@ class Objective:
     @functools.cached_property
     def is_real(self) -> np.ndarray:
         """Which coordinates are parameters as they are, and no logs, logits or the like."""
-        values = self._unravel(self.start)
+        values = self._unravel(jnp.asarray(self.start))
         flags = {k: jax.tree.map(lambda x, k=k: jnp.full(x.shape, _is_real(self.free[k])), values[k]) for k in values}
         return np.array(ravel_pytree(flags)[0])
 
     def model_at(self, flat: AnyArray) -> Callable[[], object]:
         """The model with its parameters fixed."""
-        values = self._unravel(flat)
+        values = self._unravel(jnp.asarray(flat))
 
         def constrain(site: Message) -> Array | None:
             return jax.tree.map(biject_to(_support(site)), values[site["name"]]) if _is_free(site) else None
@@ -172,18 +176,20 @@ class Objective:
 
     def point_at(self, flat: np.ndarray) -> Point:
         """The parameters and the log densities there."""
-        if self.particle_sites:
-            return self._without_gradient(flat.copy())
         (_, point), _ = self._compiled(flat.copy())
         return point
 
-    def params_at(self, flat: np.ndarray) -> dict[str, Array]:
-        """The parameters there."""
-        return self.point_at(flat).params
+    def priors_at(self, flat: np.ndarray) -> Point:
+        """The same with the priors' terms alone, so that no particle filter need run."""
+        return self._priors(flat.copy())
 
-    @functools.cached_property
-    def _without_gradient(self) -> Callable[[np.ndarray], Point]:
-        return jax.jit(lambda flat: self.evaluate(flat)[1])
+    def params_at(self, flat: np.ndarray) -> dict[str, Array]:
+        """The parameters there, by whichever program costs less."""
+        return (self.priors_at if self.particle_sites else self.point_at)(flat).params
+
+    def _without_likelihood(self, flat: Array) -> Point:
+        _, params, terms = self.evaluate(flat)[1]
+        return Point(0.0, params, {name: term for name, term in terms.items() if name in self.free})
 
     def _estimated(self, flat: Array, words: Array, particle_factor: float, with_gradient: bool) -> Estimates:
         def value(flat: Array) -> tuple[Real, tuple[Array, Array]]:

@@ -106,7 +106,9 @@ class ParticleSearch:
         spreads = self.objective.spreads
         passes = IteratedFilter(self.objective, self.random)
         swarms = [passes.iterate(passes.swarm(start), _FIRST_PASSES) for start in starts]
-        swarms = [passes.iterate(own, _LATER_PASSES) for own in self._best(swarms, math.ceil(_KEPT_SHARE * len(starts)))]
+        swarms = [
+            passes.iterate(own, _LATER_PASSES) for own in self._best(swarms, math.ceil(_KEPT_SHARE * len(starts)))
+        ]
         # The passes draw blindly, so under sharp sensors they may end below the first start.
         (best,) = self._best([*swarms, Swarm(starts[0][:, None], swarms[0].reach)], 1)
         self._add_particles(best.centre)

@@ -1,7 +1,7 @@
 """Maximum-likelihood and MAP estimates of any NumPyro model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -144,35 +144,38 @@ def fit(
     """
     with jax.enable_x64(True), progress("fit", "evaluations", show=progress_bar) as bar:
         objective = Objective(lambda: model(*args, **kwargs), method, init_values, bar)
-        optimum = find_optimum(objective, n_starts, rng_key, correct=correct)
-        minimum = optimum.minimum
-        best = objective.point_at(minimum.point)
-        flat_params, unravel = ravel_pytree(best.params)
-        slopes = central_differences(
-            lambda flat: np.asarray(ravel_pytree(objective.params_at(flat))[0]),
-            minimum.point,
-            np.full(len(minimum.point), _CONSTRAINT_STEP),
-        )
+        return _summary(objective, find_optimum(objective, n_starts, rng_key, correct=correct))
 
-        def by_site(flat: np.ndarray) -> dict[str, Any]:
-            return jax.device_get(unravel(jnp.asarray(flat, flat_params.dtype)))
 
-        params = jax.tree.map(
-            lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, jax.device_get(best.params)
-        )
-        errors = _standard_errors(slopes, minimum, is_noisy=optimum.noisy is not None)
-        result = FitResult(params, by_site(errors), float(best.log_likelihood) - optimum.error, optimum.verdict)
-        if optimum.particles is None or optimum.noisy is None:
-            return result
-        height = optimum.particles.height(minimum.point, _HEIGHT_TOLERANCE)
-        log_prior = float(objective.total(best.terms) - best.log_likelihood)
-        return replace(
-            result,
-            log_likelihood=height.value - log_prior - optimum.error,
-            log_likelihood_mcse=height.mcse,
-            mcse=by_site(np.where(np.isinf(errors), np.inf, np.linalg.norm(slopes @ optimum.noisy.noise, axis=1))),
-            n_particles=optimum.particles.n_particles,
-        )
+def _summary(objective: Objective, optimum: Optimum) -> FitResult:
+    """The optimum in the model's own parameters."""
+    point = optimum.minimum.point
+    params = objective.params_at(point)
+    flat_params, unravel = ravel_pytree(params)
+    steps = np.full(len(point), _CONSTRAINT_STEP)
+    jacobian = central_differences(lambda flat: np.asarray(ravel_pytree(objective.params_at(flat))[0]), point, steps)
+    errors = _standard_errors(jacobian, optimum.minimum, is_noisy=optimum.noisy is not None)
+
+    def by_site(flat: np.ndarray) -> dict[str, Any]:
+        return jax.device_get(unravel(jnp.asarray(flat, flat_params.dtype)))
+
+    params = jax.tree.map(
+        lambda leaf: np.array(leaf).view(IndexableArray) if leaf.ndim else leaf, jax.device_get(params)
+    )
+    if optimum.particles is None or optimum.noisy is None:
+        log_likelihood = float(objective.point_at(point).log_likelihood)
+        return FitResult(params, by_site(errors), log_likelihood - optimum.error, optimum.verdict)
+    height = optimum.particles.height(point, _HEIGHT_TOLERANCE)
+    log_prior = float(objective.total(objective.priors_at(point).terms))
+    return FitResult(
+        params,
+        by_site(errors),
+        height.value - log_prior - optimum.error,
+        optimum.verdict,
+        mcse=by_site(np.where(np.isinf(errors), np.inf, np.linalg.norm(jacobian @ optimum.noisy.noise, axis=1))),
+        log_likelihood_mcse=height.mcse,
+        n_particles=optimum.particles.n_particles,
+    )
 
 
 def find_optimum(objective: Objective, n_starts: int | None, rng_key: Array | None, *, correct: bool) -> Optimum:

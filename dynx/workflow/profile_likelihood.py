@@ -192,7 +192,8 @@ def _followed(
     else:
         ends = Interval(0.0, _crossing(path, -1, cutoff), _crossing(path, 1, cutoff), cutoff)
     low, high = (
-        edge if np.isinf(end) and edge is not None else end for end, edge in ((ends.low, edges[-1]), (ends.high, edges[1]))
+        edge if np.isinf(end) and edge is not None else end
+        for end, edge in ((ends.low, edges[-1]), (ends.high, edges[1]))
     )
     return path, ends._replace(low=low, high=high)
 

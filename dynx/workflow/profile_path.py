@@ -52,7 +52,13 @@ class ProfilePoint(NamedTuple):
 class ProfilePath:
     """The profile of `quantity`, a function of the unconstrained parameters. `points` are those found so far."""
 
-    def __init__(self, objective: Objective, minimum: Minimum, particles: ParticleSearch | None, quantity: Callable[[Array], Array]) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        minimum: Minimum,
+        particles: ParticleSearch | None,
+        quantity: Callable[[Array], Array],
+    ) -> None:
         self._objective = objective
         self._particles = particles
         self._quantity = jax.jit(jax.value_and_grad(quantity))
@@ -93,7 +99,7 @@ class ProfilePath:
         return place if np.isnan(value := self._measure(flat)[0]) else value
 
     def _hold(self, flat: np.ndarray, value: float) -> tuple[np.ndarray, np.ndarray] | None:
-        """`flat` with the quantity at `value`, and the held coordinate's slope in the others; `None` if it cannot be."""
+        """`flat` with the quantity at `value`, and the held coordinate's slope in the others; or `None`."""
         flat, held = flat.copy(), self._held
         last_gap, step = np.inf, 0.0
         for _ in range(_MOST_HOLD_STEPS):
@@ -148,7 +154,13 @@ class ProfilePath:
         if len(others) and self._particles:
             spreads, random = np.delete(self._objective.spreads, held), self._particles.random
             found = maximize(
-                estimate, others, self._loading, spreads, random, tolerance=tolerance, by_gradients=self._particles.by_gradients
+                estimate,
+                others,
+                self._loading,
+                spreads,
+                random,
+                tolerance=tolerance,
+                by_gradients=self._particles.by_gradients,
             )
             others, shortfalls = found.point, found.shortfalls
         elif len(others):
@@ -166,7 +178,9 @@ class ProfilePath:
         """Add points on one side until the profile has fallen this far. If the valid models end first, that place."""
         last, held = max(self.points, key=lambda point: sign * point.place), self._held
         # At the edge of a support a standard error is huge, and the profile changes within a few spreads.
-        step = _SPACING * min(1.0, max(self._objective.spreads[held], abs(last.flat[held])) / abs(self._direction[held]))
+        step = _SPACING * min(
+            1.0, max(self._objective.spreads[held], abs(last.flat[held])) / abs(self._direction[held])
+        )
         shortest = _SHORTEST_STEP * step
         while self._depth(last) ** 2 / 2 < fall:
             place = last.place + sign * step

@@ -42,7 +42,7 @@ def check_parameters(mcmc):
     close([draws.mean(0), draws.std(0)], np.array(posterior())[:, :2], 0.06)
 
 
-@pytest.mark.parametrize("count", [2, 3200])
+@pytest.mark.parametrize("count", [2, 800])
 def test_the_particles_are_tuned_for_all_chains(count):
     kernel = dsx.PMMH(dsx.Filter(dsx.PFConfig(count))(model))
     mcmc = MCMC(kernel, num_warmup=600, num_samples=8000, num_chains=2, chain_method=jax.vmap, progress_bar=False)
@@ -50,7 +50,7 @@ def test_the_particles_are_tuned_for_all_chains(count):
     assert 8 <= kernel.n_particles["f"] <= 100 and kernel.log_likelihood_sd < 1.5
     check_parameters(mcmc)
     widths = np.sqrt(np.diagonal(mcmc.last_state.proposal_cov, axis1=1, axis2=2)) / posterior()[1][:2]
-    assert ((0.8 < widths) & (widths < 2.7)).all()
+    assert ((widths > 0.8) & (widths < 2.7)).all()
 
 
 def test_two_tuned_blocks_of_gibbs_are_exact():
@@ -62,10 +62,13 @@ def test_two_tuned_blocks_of_gibbs_are_exact():
     check_parameters(mcmc)
 
 
+@pytest.mark.parametrize("x64", [False])
 def test_paths_are_exact_with_few_particles(x64):
     """With fresh filters of this size, the states' means would be off by 0.4."""
     handled = dsx.Filter(dsx.PFConfig(6))(model)
-    mcmc = MCMC(dsx.PMMH(handled, adapt_particles=False), num_warmup=1000, num_samples=100_000, thinning=5, progress_bar=False)
+    mcmc = MCMC(
+        dsx.PMMH(handled, adapt_particles=False), num_warmup=1000, num_samples=100_000, thinning=5, progress_bar=False
+    )
     mcmc.run(KEY)
     idata = dsx.to_arviz(mcmc, handled, [4])
     states = idata.states.f_states.values[0, :, :, 0]

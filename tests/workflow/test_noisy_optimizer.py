@@ -17,12 +17,16 @@ def search(seed, distort=lambda gradients: gradients, idle=0):
     def estimate(points, _):
         offset, precision = points[:, 0] - 500, 30 * np.exp(-2 * points[:, 1])
         squares = precision * (offset**2 + 1600)
-        gradients = np.column_stack([-precision * offset, squares - 30]) + random.normal(size=(len(points), 2)) / STDS / 2
+        gradients = (
+            np.column_stack([-precision * offset, squares - 30]) + random.normal(size=(len(points), 2)) / STDS / 2
+        )
         gradients = np.hstack([distort(gradients), np.zeros((len(points), idle))])
         return -30 * points[:, 1] - squares / 2 + random.normal(0, 0.5, len(points)), gradients
 
     size = 2 + idle
-    return maximize(estimate, np.array([450, 3.0, 0])[:size], np.eye(size), np.array([100, 1, 1])[:size], random, tolerance=0.07)
+    return maximize(
+        estimate, np.array([450, 3.0, 0])[:size], np.eye(size), np.array([100, 1, 1])[:size], random, tolerance=0.07
+    )
 
 
 def test_the_monte_carlo_error_is_the_spread_over_seeds():
@@ -56,5 +60,7 @@ def test_the_adjusted_interval_covers_where_noise_is_large():
     exact = adjusted_interval(x, -(x**2) / 2, 0 * x, cutoff)
     np.testing.assert_allclose(exact, [0, -1.96, 1.96, cutoff, 1, 0], atol=0.001)
     # Noise moves the maximum, and the cutoff grows by as much as that adds to the variance of the estimate.
-    found = np.array([adjusted_interval(x, -(x**2) / 2 + random.normal(0, 1, 21), 1 + 0 * x, cutoff) for _ in range(30)])
+    found = np.array(
+        [adjusted_interval(x, -(x**2) / 2 + random.normal(0, 1, 21), 1 + 0 * x, cutoff) for _ in range(30)]
+    )
     assert 0.5 < (found[:, 3].mean() / cutoff - 1) / found[:, 0].var() < 2

@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import dynx as dsx
+from benchmarks.iterated_filtering import LOG_LIKELIHOOD, PUBLISHED, measles
 from tests.helpers import unoptimized  # noqa: F401
 
 RANDOM = np.random.default_rng(0)
@@ -16,7 +17,9 @@ DECAY = 6 * 0.8 ** np.arange(12) + RANDOM.normal(size=12)
 
 def dynamics(start, level, noise):
     return dsx.DynamicalModel(
-        dist.Normal(start, 0.5), lambda x, u, t, t_next: dist.Normal(0.8 * x, 0.4), lambda x, u, t: dist.Normal(x + level, noise)
+        dist.Normal(start, 0.5),
+        lambda x, u, t, t_next: dist.Normal(0.8 * x, 0.4),
+        lambda x, u, t: dist.Normal(x + level, noise),
     )
 
 
@@ -55,3 +58,28 @@ def test_a_profile_by_particles():
     width = np.ptp(exact.interval)
     np.testing.assert_allclose([found.estimate, *found.interval], [exact.estimate, *exact.interval], atol=0.04 * width)
     assert found.cutoff > exact.cutoff and found.mcse.all()
+
+
+def test_measles_in_consett_from_a_far_start(table):
+    cases = table("measles_consett_1948.csv").cases.to_numpy()
+    handled = dsx.Filter(dsx.PFConfig(500))(measles)
+    found = dsx.fit(handled, cases, method="mle", init_values={"beta": 40.0, "rho": 0.6}, n_starts=1)
+    assert abs(found.log_likelihood - LOG_LIKELIHOOD) < 0.2
+    assert all(abs(found.params[name] - PUBLISHED[name]) < 0.35 * found.standard_errors[name] for name in PUBLISHED)
+
+
+def test_a_bent_ridge_gets_its_own_standard_error():
+    """The data know the sum `a + b²` well, and only its prior knows `b`. A straight line along `b` leaves the ridge."""
+
+    def bent():
+        a, b = numpyro.sample("a", dist.Normal(0.0, 10.0)), numpyro.sample("b", dist.Normal(0.0, 1.0))
+        dsx.sample(
+            "decay",
+            dynamics(a + 2 * b**2, 0.0, 0.5),
+            obs_times=np.arange(12),
+            obs_values=DECAY - DECAY[0] * 0.8 ** np.arange(12),
+        )
+
+    exact = dsx.fit(dsx.Filter()(bent)).to_frame().loc["b"]
+    found = dsx.fit(dsx.Filter(dsx.PFConfig(200))(bent), n_starts=1).to_frame().loc["b"]
+    assert abs(found.estimate - exact.estimate) < 0.25 and abs(found.standard_error / exact.standard_error - 1) < 0.25

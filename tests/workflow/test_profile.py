@@ -23,7 +23,9 @@ def roots(fall, low, best, high, cutoff=CUTOFF):
 def level_model():
     level, noise = numpyro.sample("level", dist.Normal(0, 1)), numpyro.sample("noise", dist.HalfNormal(1.0))
     numpyro.deterministic("variance", noise**2)
-    dsx.sample("y", dsx.LTI_discrete(1, 0, 1, noise**2, initial_mean=level, initial_cov=0), obs_times=range(N), obs_values=Y)
+    dsx.sample(
+        "y", dsx.LTI_discrete(1, 0, 1, noise**2, initial_mean=level, initial_cov=0), obs_times=range(N), obs_values=Y
+    )
 
 
 def test_the_mean_of_normal_data(x64):
@@ -44,7 +46,9 @@ def test_a_deterministic_site():
 
 def test_an_entry_of_a_simplex():
     def model():
-        numpyro.sample("n", dist.Multinomial(20, numpyro.sample("p", dist.Dirichlet(jnp.ones(3)))), obs=np.array([3, 5, 12]))
+        numpyro.sample(
+            "n", dist.Multinomial(20, numpyro.sample("p", dist.Dirichlet(jnp.ones(3)))), obs=np.array([3, 5, 12])
+        )
 
     expected = roots(lambda p: stats.binom.logpmf(5, 20, 0.25) - stats.binom.logpmf(5, 20, p), 1e-3, 0.25, 0.99)
     close(dsx.profile(model, "p[1]").interval, expected, 1e-5)
@@ -56,7 +60,9 @@ def test_an_interval_may_end_with_the_support(seen):
         numpyro.sample("y", dist.Normal(0, jnp.sqrt(1 + numpyro.sample("extra", dist.HalfNormal(1.0)))), obs=seen)
 
     best = max(seen, 1.0)
-    high = optimize.brentq(lambda s: stats.norm.logpdf(seen, 0, best) - stats.norm.logpdf(seen, 0, s) - CUTOFF, best, 99)
+    high = optimize.brentq(
+        lambda s: stats.norm.logpdf(seen, 0, best) - stats.norm.logpdf(seen, 0, s) - CUTOFF, best, 99
+    )
     close(dsx.profile(model, "extra").interval, [0, high**2 - 1], 1e-5)
 
 

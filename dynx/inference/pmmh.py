@@ -22,6 +22,7 @@ from numpyro.infer.util import ModelInfo, initialize_model, unconstrain_fn
 from dynx.checks import is_traced
 from dynx.effects.filter_noise import FilterNoise, particle_counts, scaled_count, with_noise
 from dynx.inference.particle_tuning import tune_particles
+from dynx.inference.random_walk import RandomWalk
 from dynx.results.result import raw_key
 from dynx.runtime.loops import select, take
 
@@ -33,23 +34,10 @@ Values: TypeAlias = dict[str, Array]
 # From unconstrained parameters and two words of noise to the estimate of the negative log density.
 Energy: TypeAlias = Callable[[Values, Array], Array]
 
-# A noisy likelihood lowers the best acceptance rate from the usual 0.23.
-_TARGET_ACCEPTANCE = 0.15
-# The proposal's variance in each unconstrained coordinate, until warm-up has learned it.
-_FIRST_VARIANCE = 0.01
-# Draw i enters the running mean and covariance with weight gain / (i + delay). A gain above one forgets the
-# early draws, and the delay keeps the first weights well below one, so the covariance keeps its rank.
-_ADAPTATION_GAIN = 3
-_ADAPTATION_DELAY = 30
-# The step's length adapts at that weight to this power: below one, so it moves faster than the covariance.
-_STEP_RATE_POWER = 0.7
-# Once the covariance is known, the best step is this over √(number of parameters), however noisy the likelihood:
-# Sherlock, Thiery, Roberts and Rosenthal (2015). In the second half of warm-up no step is longer.
-_BEST_STEP = 2.56
-# Far from the posterior a lucky estimate can hold a chain for good. So in this first share of warm-up, the estimate
-# is made anew after the second number of rejections in a row.
-_RENEWING_SHARE = 0.75
-_MOST_REJECTIONS = 20
+# A lucky estimate can hold a chain for long, which would look like too long a step. So early in warm-up the estimate is
+# made anew after this many rejections in a row, and through half of the rest after the second number.
+_EARLY_REJECTIONS = 5
+_LATER_REJECTIONS = 20
 # A round of the pilot has this many steps for each parameter, and at least the second number. But it has no more than
 # a quarter of the warm-up's, and below the third number there is no pilot.
 _PILOT_STEPS_PER_PARAMETER = 30
@@ -68,16 +56,14 @@ class PMMHState(NamedTuple):
     potential_energy: Array
     accept_prob: Array
     mean_accept_prob: Array
-    mean: Array
-    cov: Array
-    log_step: Array
+    walk: RandomWalk
     rejections: Array
     rng_key: Array
 
     @property
     def proposal_cov(self) -> Array:
         """The random walk's covariance, over the unconstrained parameters in the order of their names."""
-        return jnp.exp(2 * self.log_step)[..., None, None] * self.cov
+        return self.walk.proposal_cov
 
 
 class _Particles(NamedTuple):
@@ -248,7 +234,7 @@ class PMMH(numpyro.infer.mcmc.MCMCKernel):
 
         # Its first step is accepted, and gives it an energy.
         state = _first_state(key, z, lambda z, noise: jnp.full((), jnp.inf, float))
-        length = min(max(_PILOT_STEPS_PER_PARAMETER * len(state.mean), _PILOT_STEPS), longest)
+        length = min(max(_PILOT_STEPS_PER_PARAMETER * len(state.walk.mean), _PILOT_STEPS), longest)
         tuned = tune_particles(step, state, list(counts.values()), length)
         return _Particles(counts, tuned.factor, tuned.noise, jax.device_get(tuned.state.z))
 
@@ -256,8 +242,7 @@ class PMMH(numpyro.infer.mcmc.MCMCKernel):
         """One step."""
         if state.i.ndim:
             return jax.vmap(lambda state: self.sample(state, model_args, model_kwargs))(state)
-        renew = (state.rejections >= _MOST_REJECTIONS) & (state.i < _RENEWING_SHARE * self._num_warmup)
-        return _step(state, self._energy(model_args, model_kwargs), self._num_warmup, renew)[0]
+        return _step(state, self._energy(model_args, model_kwargs), self._num_warmup, jnp.asarray(False))[0]
 
 
 def _estimate(potential: Callable[[Values], Array], particle_factor: float, z: Values, noise: Array) -> Array:
@@ -277,9 +262,7 @@ def _first_state(key: Array, z: Values, energy: Energy) -> PMMHState:
         potential_energy=energy(z, noise),
         accept_prob=zero,
         mean_accept_prob=zero,
-        mean=flat,
-        cov=_FIRST_VARIANCE * jnp.eye(len(flat)),
-        log_step=zero,
+        walk=RandomWalk.at(flat),
         rejections=none,
         rng_key=key,
     )
@@ -287,24 +270,22 @@ def _first_state(key: Array, z: Values, energy: Energy) -> PMMHState:
 
 def _step(state: PMMHState, energy_of: Energy, num_warmup: float, renew: Array) -> tuple[PMMHState, Array]:
     """The next state, and the proposal's energy. With `renew` the point stays, and takes a new estimate."""
+    early = state.walk.early_steps(num_warmup)
+    patience = jnp.where(state.i < early, _EARLY_REJECTIONS, _LATER_REJECTIONS)
+    renew |= (state.i < (early + num_warmup) / 2) & (state.rejections >= patience)
     flat, unravel = ravel_pytree(state.z)
     key, move, noise_key, coin = jax.random.split(state.rng_key, 4)
-    offset = jnp.exp(state.log_step) * jnp.linalg.cholesky(state.cov) @ jax.random.normal(move, flat.shape)
-    proposal, noise = jnp.where(renew, flat, flat + offset), raw_key(noise_key)
+    tried = state.walk.direction(move)
+    proposal = jnp.where(renew, flat, flat + jnp.exp(state.walk.log_step) * tried[0])
+    noise = raw_key(noise_key)
     proposed = energy_of(unravel(proposal), noise)
     chance = jnp.nan_to_num(jnp.minimum(jnp.exp(state.potential_energy - proposed), 1.0))
     accepted = (jax.random.uniform(coin) < chance) | (renew & jnp.isfinite(proposed))
     flat, noise, energy = select(accepted, (proposal, noise, proposed), (flat, state.noise, state.potential_energy))
 
     warming = state.i < num_warmup
-    rate = jnp.where(warming & ~renew, _ADAPTATION_GAIN / (state.i + _ADAPTATION_DELAY), 0.0)
-    log_step = state.log_step + rate**_STEP_RATE_POWER * (chance - _TARGET_ACCEPTANCE)
-    # Noise alone rejects proposals, however short, so the step has a floor: 1 / √(number of parameters).
-    unit = -0.5 * math.log(len(flat))
-    longest = jnp.where(state.i < num_warmup / 2, jnp.inf, unit + math.log(_BEST_STEP))
-    log_step = jnp.clip(log_step, unit, longest)
     count = jnp.where(warming, state.i, state.i - num_warmup) + 1
-    offset = flat - state.mean
+    walk = state.walk.having_reached(state.i, energy).tuned(state.i, num_warmup, flat, tried, chance)
     following = PMMHState(
         i=state.i + 1,
         z=unravel(flat),
@@ -312,9 +293,7 @@ def _step(state: PMMHState, energy_of: Energy, num_warmup: float, renew: Array) 
         potential_energy=energy,
         accept_prob=chance,
         mean_accept_prob=state.mean_accept_prob + (chance - state.mean_accept_prob) / count,
-        mean=state.mean + rate * offset,
-        cov=state.cov + rate * (jnp.outer(offset, offset) - state.cov),
-        log_step=log_step,
+        walk=select(warming & ~renew, walk, state.walk),
         rejections=jnp.where(accepted | renew, 0, state.rejections + 1),
         rng_key=key,
     )

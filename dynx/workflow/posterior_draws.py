@@ -115,7 +115,9 @@ class BoundModel(NamedTuple):
         """The outcome of each draw, stacked on the host. The sites in `smoothers` take their paths from those."""
 
         def one(draw: dict[str, Array], key: Array, noise: Array | None) -> Outcome:
-            with FilterNoise(noise, replay.particle_factor) if replay and noise is not None else contextlib.nullcontext():
+            with (
+                FilterNoise(noise, replay.particle_factor) if replay and noise is not None else contextlib.nullcontext()
+            ):
                 trace = self.trace(draw, key)
             return _outcome(trace, key, smoothers, has_own_noise=replay is not None)
 

@@ -42,10 +42,15 @@ def check_parameters(mcmc):
     close([draws.mean(0), draws.std(0)], np.array(posterior())[:, :2], 0.06)
 
 
-@pytest.mark.parametrize("count", [2, 800])
-def test_the_particles_are_tuned_for_all_chains(count):
-    kernel = dsx.PMMH(dsx.Filter(dsx.PFConfig(count))(model))
-    mcmc = MCMC(kernel, num_warmup=600, num_samples=8000, num_chains=2, chain_method=jax.vmap, progress_bar=False)
+def test_spare_particles_are_dropped_even_while_the_chain_is_traced():
+    kernel = dsx.PMMH(dsx.Filter(dsx.PFConfig(800))(model))
+    jax.eval_shape(lambda key: kernel.init(key, 400, None, (), {}), KEY)
+    assert kernel.n_particles == {"f": 100}
+
+
+def test_particles_are_added_for_all_chains():
+    kernel = dsx.PMMH(dsx.Filter(dsx.PFConfig(2))(model))
+    mcmc = MCMC(kernel, num_warmup=600, num_samples=8000, num_chains=2, chain_method="vectorized", progress_bar=False)
     mcmc.run(KEY)
     assert 8 <= kernel.n_particles["f"] <= 100 and kernel.log_likelihood_sd < 1.5
     check_parameters(mcmc)
@@ -77,3 +82,15 @@ def test_paths_are_exact_with_few_particles(x64):
     priors = sum(stats.norm.logpdf(draws) for draws in mcmc.get_samples().values())
     close(idata.log_likelihood.f.values[0].sum(1) + priors, idata.sample_stats.lp[0], 1e-5)
     assert (idata.sample_stats.n_particles == 6).all()
+
+
+def test_the_proposal_is_learned_after_a_long_way():
+    scales = np.array([0.001, 0.003, 0.01, 0.001])
+
+    def narrow():
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(0.0, 10.0).expand([4])), scales), obs=20.0)
+
+    mcmc = MCMC(dsx.PMMH(narrow), num_warmup=1500, num_samples=1, progress_bar=False)
+    mcmc.run(KEY)
+    widths = np.sqrt(np.diag(mcmc.last_state.proposal_cov)) / scales
+    assert ((widths > 0.6) & (widths < 2.5)).all()

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pytest
 from scipy import stats
 
 from dynx.models.count_draws import binomial, competing_risks, multinomial, poisson, standard_gamma
@@ -27,7 +26,9 @@ def drawn(sampler, cases):
         return map_lanes(lambda key: sampler(key, *parameters))(keys)
 
     columns = [np.array(column, float) for column in zip(*cases, strict=True)]
-    return np.asarray(jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns))
+    return np.asarray(
+        jax.jit(lambda *args: native(lambda *args: jax.lax.map(many, args), *args))(np.arange(len(cases)), columns)
+    )
 
 
 def assert_uniform(shares):
@@ -78,7 +79,9 @@ def test_gamma_draws_from_tiny_to_huge_shapes():
 
 def test_a_gamma_draw_has_the_derivative_of_its_quantile():
     shapes = np.array([0.3, 2.0, 40.0])
-    values, slopes = jax.jit(lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1]))(shapes)
+    values, slopes = jax.jit(
+        lambda x: jax.jvp(lambda x: draw(dist.Gamma(x, 2.0), jax.random.key(0)), [x], [0 * x + 1])
+    )(shapes)
     up, down = (stats.gamma.ppf(stats.gamma.cdf(2 * values, shapes), shapes + step) / 2 for step in (1e-5, -1e-5))
     np.testing.assert_allclose(slopes, (up - down) / 2e-5, 1e-6)
 
@@ -95,6 +98,7 @@ def test_competing_risks_have_the_joint_law_of_a_multinomial():
     for ways in ([0], [2], [3], [0, 3]):
         assert_counts_follow(stats.binom(10**9, chances[ways].sum()), many[ways].sum(0))
     assert not none.any() and np.isnan(negative).all() and (everyone.sum(0) == 5).all()
+    assert_counts_follow(stats.binom(70, -np.expm1(-0.5)), drawn(competing_risks, [(70, [0.5])])[0, 0])
 
 
 def test_entries_of_an_array_are_independent_draws_on_xla_too():

@@ -21,7 +21,7 @@ from dynx.workflow.error_spread import Spread
 from dynx.workflow.importance import RELIABLE_K, Weights, moment_matched
 from dynx.workflow.population import Draw, Population
 from dynx.workflow.posterior_draws import Trace, series_results
-from dynx.workflow.reference import Estimates, Reference, has_reference, is_approximate
+from dynx.workflow.reference import Estimates, Reference, is_approximate
 
 # Fewer distinct draws than this are a few chosen points, and no posterior.
 FEWEST_DRAWS = 10
@@ -86,13 +86,11 @@ class Check(NamedTuple):
 
 
 def sites_to_check(trace: Trace, *, particles_are_exact: bool) -> dict[str, Result]:
-    """The sites whose method is approximate, and that particles can serve."""
+    """The sites whose method is approximate."""
     return {
         name: result
         for name, result in series_results(trace).items()
-        if is_approximate(result)
-        and has_reference(result)
-        and not (particles_are_exact and isinstance(result.problem.config, PFConfig))
+        if is_approximate(result) and not (particles_are_exact and isinstance(result.problem.config, PFConfig))
     }
 
 
@@ -110,6 +108,14 @@ class _Sample(NamedTuple):
     @property
     def spread(self) -> Spread:
         return Spread.of(np.asarray(self.excess.log_likelihoods))
+
+    @property
+    def shortfall(self) -> Spread:
+        """The spread of how far the method is too low. Particles that have lost the state cannot feign that.
+
+        An unbiased estimate is more than k times too high with a chance below 1 / k.
+        """
+        return Spread.of(np.maximum(self.excess.log_likelihoods, 0.0))
 
     @property
     def log_weights(self) -> np.ndarray:
@@ -157,6 +163,8 @@ class Checker:
             spread = sample.spread
             if spread.is_harmless or (spread.seems_harmless and not spread.is_real):
                 return sample.check("passed", reference, spread)
+            if sample.shortfall.is_real and sample.shortfall.std > _HOPELESS:
+                raise self._refusal(sample.shortfall)
             if spread.is_noisy or not spread.is_real:
                 noisy.append((reference, sample))
             elif spread.std > _HOPELESS:
@@ -184,15 +192,16 @@ class Checker:
         tried = sorted(tried, key=lambda pair: -np.median(np.nan_to_num(pair[1].excess.pooled, nan=-np.inf)))
         reference, sample = tried[0]
         spread = sample.spread
-        if len(tried) > 1:
-            shared = Spread.of(np.column_stack([own.excess.pooled[:_FIRST_DRAWS] for _, own in tried[:2]]))
-            if shared.is_real and shared.std > _HOPELESS:
-                raise self._refusal(shared)
-            if shared.is_real:
-                if _is_reliable(check := self._corrected(reference, sample)):
-                    return check
-                if shared.std > _GRAVE:
-                    raise self._refusal(shared, check.weights)
+        sure = sample.shortfall
+        if len(tried) > 1 and not sure.is_real:
+            sure = Spread.of(np.column_stack([own.excess.pooled[:_FIRST_DRAWS] for _, own in tried[:2]]))
+        if sure.is_real:
+            if sure.std > _HOPELESS:
+                raise self._refusal(sure)
+            if _is_reliable(check := self._corrected(reference, sample)):
+                return check
+            if sure.std > _GRAVE:
+                raise self._refusal(sure, check.weights)
         found = f"estimate it only to ±{spread.noise:.2g}" if np.isfinite(spread.noise) else "give no estimate of it"
         warnings.warn(
             f"The likelihood of {self._subject()} is approximate and could not be checked: particles {found}. "
@@ -268,8 +277,11 @@ class Checker:
         return " and ".join(f"{result.method} at {name!r}" for name, result in self._sites.items())
 
     def _cure(self) -> str:
-        is_small = all(result.problem.family.abstract.size <= 2 for result in self._sites.values())
+        systems = [result.problem.family.abstract for result in self._sites.values()]
+        is_small = all(system.size <= 2 for system in systems)
         methods = f"{'Filter(GridConfig()), ' * is_small}LatentPath(), or Filter(PFConfig(guided=True)) with PMMH"
+        if any(system.regimes for system in systems):
+            methods = "Filter(PFConfig()) with PMMH, and make the regime a state that the step draws"
         return f"Use {methods}. correct=False skips this check."
 
     def _refusal(self, spread: Spread, weights: Weights | None = None) -> ValueError:

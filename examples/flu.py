@@ -26,7 +26,7 @@ URL = (
     "/data/influenza_england_1978_school.csv"
 )
 SOURCE = next((argument for argument in sys.argv[1:] if argument != "--quick"), URL)
-DRAWS = 50 if "--quick" in sys.argv else 2000
+DRAWS = 30 if "--quick" in sys.argv else 2000
 BOYS = 763
 
 table = pd.read_csv(SOURCE)

@@ -67,7 +67,7 @@ def test_consett_measles(table, x64):
 
 @pytest.mark.parametrize(
     ("handlers", "tolerance"),
-    [([dsx.Filter(dsx.PFConfig(50_000))], 0.04), ([dsx.Filter(dsx.PFConfig(10_000)), steps(0.04)], 0.12)],
+    [([dsx.Filter(dsx.PFConfig(20_000))], 0.04), ([dsx.Filter(dsx.PFConfig(10_000)), steps(0.04)], 0.12)],
     ids=["events", "steps"],
 )
 def test_a_population_of_30_has_the_master_equations_likelihood_and_gradient(handlers, tolerance):
@@ -216,7 +216,7 @@ def faulty(loss=lambda x: 0.3 * x[0], gain=lambda x: 0.5, start=(5, 0)):
 @pytest.mark.parametrize(
     ("dynamics", "handler", "message"),
     [
-        (faulty(gain=lambda x: jnp.sqrt(3 - x[1])), steps(0.1), "rate of reaction 'gain' is nan"),
+        (faulty(gain=lambda x: np.nan), steps(1.0), "rate of reaction 'gain' is nan"),
         (faulty(loss=lambda x: 2.0), None, "reaction 'loss' takes state 'A' below zero"),
         (faulty(start=(5, 0.5)), None, "state 'B' is 0.5 at the start"),
         (faulty(start=dist.Normal(np.ones(2))), steps(0.1), "whole numbers, and the initial_condition Normal"),

@@ -22,15 +22,15 @@ Step = Callable[[State, bool, float], tuple[State, Array]]
 
 _TARGET_VARIANCE = 1.0
 # The pilot has at most this many rounds. The second half of each measures the noise at the second number of points.
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 10
 _POINTS = 24
 # Two estimates that differ by more than this, or of which one has lost all its particles, count as this far apart.
-_WIDEST_DIFFERENCE = 10.0
+_WIDEST_DIFFERENCE = 7.0
 # In one round the particles are multiplied by at most this.
 _MOST_GROWTH = 8
-# The pilot is still on its way if its energy falls by this much more than noise would explain. The particles then stay
-# as they are, unless it cannot move for a noise above the second number.
-_CLIMB = 3.0
+# The pilot is still on its way if a round's energy is lower than the last by this much more than the noise. The
+# particles then stay as they are, unless it cannot move for a noise above the second number.
+_CLIMB = 2.0
 _BLINDING_NOISE = 3.0
 # With more noise than this, a chain sticks for hundreds of steps.
 _GRAVE_NOISE = 2.5
@@ -47,14 +47,14 @@ class Tuned(NamedTuple, Generic[State]):
 def tune_particles(step: Step[State], state: State, counts: list[int], round_length: int) -> Tuned[State]:
     """Run the pilot from `state`, for sites whose configs have these `counts` of particles."""
     least, most = factor_range(counts)
-    factor = 1.0
+    factor, energy = 1.0, np.inf
     for _ in range(_MOST_ROUNDS):
         state, pairs = _round(step, state, factor, round_length)
         with np.errstate(invalid="ignore"):
             differences = np.fmin(abs(pairs[:, 0] - pairs[:, 1]), _WIDEST_DIFFERENCE)
-            early, _, late = (np.median(third) for third in np.array_split(pairs, 3))
+            before, energy = energy, float(np.median(pairs))
             noise = math.sqrt(np.mean(differences**2) / 2)
-            is_climbing = early - late > _CLIMB + noise
+            is_climbing = before - energy > _CLIMB + noise
         if is_climbing and noise < _BLINDING_NOISE:
             continue
         growth = min(max(noise**2 / _TARGET_VARIANCE, least / factor), most / factor, _MOST_GROWTH)

@@ -23,8 +23,8 @@ _JITTER = 1e-6
 # Sherlock, Thiery, Roberts and Rosenthal (2015). Noise alone rejects steps however short, so they have a floor too.
 _BEST_STEP = 2.5
 _SHORTEST_STEP = 1.0
-# The later part starts half way through warm-up, but no sooner than this share of it after the energy has last fallen by
-# the second number plus that of the parameters. It starts by the third share in any case.
+# The later part starts half way through warm-up, but no sooner than this share of it after the energy has last fallen
+# by the second number plus that of the parameters. It starts by the third share in any case.
 _SETTLING_SHARE = 0.2
 _CLIMB = 10
 _LATEST_SHARE = 0.85

@@ -21,6 +21,7 @@ nav:
   - Latent forces: latent-forces.md
   - ODE solvers: ode-solvers.md
   - Events and doses: events.md
+  - Reactions: reactions.md
   - Tables and panels: data.md
   - Forecasts and checks: workflow.md
   - Gallery: gallery.md

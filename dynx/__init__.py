@@ -3,7 +3,15 @@
 import importlib
 from types import ModuleType
 
-from dynx.discretizers import IWP, Discretizer, euler_maruyama, exact_linear, local_linearization, moment_matching
+from dynx.discretizers import (
+    IWP,
+    Discretizer,
+    euler_maruyama,
+    euler_multinomial,
+    exact_linear,
+    local_linearization,
+    moment_matching,
+)
 from dynx.effects.primitives import condition, sample, simulate
 from dynx.filters.posterior import Joint
 from dynx.inference.filters import (
@@ -48,6 +56,7 @@ from dynx.models import (
     MarkovRegimes,
     Matern,
     Periodic,
+    ReactionStateEvolution,
     Regression,
     Seasonal,
     SecondOrderStateEvolution,
@@ -117,6 +126,7 @@ __all__ = [
     "PFConfig",
     "Periodic",
     "QuadratureConfig",
+    "ReactionStateEvolution",
     "Regression",
     "Result",
     "Score",
@@ -138,6 +148,7 @@ __all__ = [
     "crps",
     "em",
     "euler_maruyama",
+    "euler_multinomial",
     "exact_linear",
     "fit",
     "leave_future_out",

@@ -8,7 +8,12 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("[a-z]*.py"))
-FILES = {"covid_contact_rate": "covid_germany.csv", "nowcast": "covid_germany.csv", "lynx_hare": "lynx_hare.csv"}
+FILES = {
+    "covid_contact_rate": "covid_germany.csv",
+    "nowcast": "covid_germany.csv",
+    "lynx_hare": "lynx_hare.csv",
+    "flu": "boarding_school_flu.csv",
+}
 
 
 def row(output, label):
@@ -57,7 +62,13 @@ def check_co2(output):
     assert ours == pytest.approx(theirs, abs=0.01)
 
 
+def check_flu(output):
+    # Stan's case study has 0.54 ± 0.04 for the mean equation.
+    assert [float(x) for x in re.findall(r"^gamma\s+(\S+)", output, re.M)] == pytest.approx([0.54] * 2, abs=0.1)
+
+
 CHECKS = {
+    "flu": check_flu,
     "covid_contact_rate": check_covid,
     "theophylline": check_theophylline,
     "co2": check_co2,

@@ -312,7 +312,7 @@ def simulate(
     )
     if predict_times is None:
         raise ValueError("predict_times is missing. Pass the times at which to draw.")
-    description = assemble(replace(site, inference=None)).description
+    description = assemble(replace(site, inference=None, n_simulations=n_simulations)).description
     (simulation,) = draw_simulations(description, rng_key, n_simulations, times=("predicted",), posterior=False)
     if not in_numpyro_model():
         raise_if_undrawn(description.forecast or description.problem, simulation.states)

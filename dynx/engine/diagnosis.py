@@ -11,6 +11,7 @@ from jax import Array
 from dynx.checks import is_traced
 from dynx.data.timeline import MOST_ROWS
 from dynx.engine.context import no_handlers
+from dynx.engine.failed_draws import explain_failed_particles, explain_failed_paths, has_strict_particles
 from dynx.engine.problem import Problem, Run
 from dynx.engine.query_call import query
 from dynx.filters.particle import PFConfig
@@ -48,6 +49,8 @@ def is_in_doubt(problem: Problem) -> bool:
     """Whether `raise_if_faulty` might blame the model's laws. It compiles no filter to find out."""
     if is_traced(problem):
         return False
+    if has_strict_particles(problem.family.abstract, problem.config):
+        return True
     doubts = query(problem, _any_doubt)
     return not is_traced(doubts) and doubts.is_fully_addressable and bool(np.any(np.asarray(doubts)))
 
@@ -61,6 +64,8 @@ def raise_if_faulty(problem: Problem, log_likelihood: Array, *, parameters_are_d
     if is_traced(log_likelihood, problem) or not log_likelihood.is_fully_addressable:
         return
     failed = np.isinf(np.asarray(log_likelihood))
+    if has_strict_particles(problem.family.abstract, problem.config):
+        _raise_for_first(problem, failed, explain_failed_particles)
     _raise_for_first(problem, failed, lambda run: None if parameters_are_drawn else _failed_run(run))
 
 
@@ -70,6 +75,18 @@ def raise_if_undrawn(problem: Problem, states: Array) -> None:
         return
     is_real = np.asarray(problem.per_series.timeline.predicted) < MOST_ROWS
     _raise_for_first(problem, (np.isnan(np.asarray(states)).any((-3, -1)) & is_real).any(-1), _failed_path)
+
+
+def raise_if_any_path_failed(problem: Problem, states: Array, times: str) -> None:
+    """Raise if a strict transition has left any of `states`, `(..., paths, P, d)`, NaN, or -1 if they are integers."""
+    if not problem.family.abstract.transition.is_strict or problem.mapped_shape:
+        return
+    if is_traced(states, problem) or not states.is_fully_addressable:
+        return
+    is_real = np.asarray(getattr(problem.per_series.timeline, times)) < MOST_ROWS
+    drawn = np.asarray(states)
+    failed = ((drawn < 0 if drawn.dtype.kind == "i" else np.isnan(drawn)).any((-3, -1)) & is_real).any(-1)
+    _raise_for_first(problem, failed, lambda run: explain_failed_paths(run, drawn.shape[-3]))
 
 
 def _raise_for_first(problem: Problem, failed: np.ndarray, explain: Callable[[Run], str | None]) -> None:
@@ -156,7 +173,11 @@ def _failed_run(run: Run) -> str | None:
         return _NOTHING_COUNTED
     before = means[row - 1] if row else system.draw_initial(step.key, step)
     transition = system.transition
-    if step.moves and (failure := transition.explain_failure(before, step.move)):
+    if (
+        step.moves
+        and not has_strict_particles(system, config)
+        and (failure := transition.explain_failure(before, step.move))
+    ):
         return failure
     when = f" at t = {float(step.here.t):g}"
     if cause := config.explain_failure(system, when):

@@ -32,7 +32,9 @@ from dynx.runtime.loops import anywhere, select
 from dynx.runtime.split_mix import fold_in
 from dynx.staging.leaves import is_perturbed, partition
 from dynx.system.series import Series, Step, is_complete
+from dynx.system.simulated import keeps_integers
 from dynx.system.system import System
+from dynx.system.zero_counts import log_probs_of_counts
 
 # A spread is carried exactly while the transition's noise would need more steps than this to match it.
 _STEPS_TO_REFRESH = 100
@@ -210,6 +212,8 @@ class PFConfig(FilterConfig[Cloud]):
         def weigh() -> Array:
             if observation.is_linear:
                 return log_densities
+            if system.transition.is_strict or keeps_integers(system.transition):
+                return log_probs_of_counts(observation, step, particles)
             return map_lanes(lambda x: observation.log_prob(step.y, x, step.here, step.seen))(particles)
 
         # Other transitions draw their own noise, so only a Gaussian start leaves any.
@@ -217,6 +221,8 @@ class PFConfig(FilterConfig[Cloud]):
         particles = with_noise() if is_additive else lax.cond((pending.cov != 0).any(), with_noise, lambda: particles)
         nothing = jnp.zeros(self.n_particles)
         log_densities = weigh() if is_complete(step.seen) else lax.cond(step.seen.any(), weigh, lambda: nothing)
+        if system.transition.is_strict:
+            log_densities += jnp.where(jnp.isnan(particles).any(), jnp.nan, 0.0)
         log_weights, log_density = _normalized_without(jnp.isnan(log_densities), state.log_weights + log_densities)
         return Cloud(particles, log_weights, state.ancestors, deferred), log_density
 

@@ -16,6 +16,7 @@ from dynx.aliases import AnyArray, Tree
 from dynx.checks import check_count
 from dynx.engine import queries
 from dynx.engine.batching import map_problems
+from dynx.engine.diagnosis import raise_if_any_path_failed
 from dynx.engine.likelihood import log_likelihood
 from dynx.engine.problem import Problem, Run
 from dynx.engine.queries import Draws, Ending, Moments, View
@@ -68,6 +69,7 @@ def draw_simulations(
     for name, arrays in zip(times, drawn, strict=True):
         if (at := site._times(name)) is None:
             raise ValueError(f"There are no {name} times to draw at. Pass predict_times.")
+        raise_if_any_path_failed(site._problem(*times), arrays["states"], name)
         simulations.append(Simulation(times=at, labels=labels, **arrays))
     return simulations
 

@@ -94,9 +94,8 @@ def _scored_draw(law: dist.Distribution, key: Array) -> tuple[Array, Array]:
 
 
 def keeps_integers(transition: Transition) -> bool:
-    """Whether it is a step that draws, whose state is whole numbers."""
-    motion = transition.motion
-    return isinstance(motion, Simulated) and motion.keeps_integers
+    """Whether it is a step that draws or a jump process, whose state is whole numbers."""
+    return getattr(transition.motion, "keeps_integers", False)
 
 
 def stage_discrete(

@@ -4,7 +4,15 @@ import importlib
 from types import ModuleType
 
 from dynx.control.mppi import MPPI
-from dynx.discretizers import IWP, Discretizer, euler_maruyama, exact_linear, local_linearization, moment_matching
+from dynx.discretizers import (
+    IWP,
+    Discretizer,
+    euler_maruyama,
+    euler_multinomial,
+    exact_linear,
+    local_linearization,
+    moment_matching,
+)
 from dynx.effects.primitives import condition, sample, simulate
 from dynx.filters.posterior import Joint
 from dynx.inference.filters import (
@@ -53,6 +61,7 @@ from dynx.models import (
     MarkovRegimes,
     Matern,
     Periodic,
+    ReactionStateEvolution,
     Regression,
     Seasonal,
     SecondOrderStateEvolution,
@@ -133,6 +142,7 @@ __all__ = [
     "PFConfig",
     "Periodic",
     "QuadratureConfig",
+    "ReactionStateEvolution",
     "Regression",
     "Result",
     "Score",
@@ -157,6 +167,7 @@ __all__ = [
     "em",
     "energy_score",
     "euler_maruyama",
+    "euler_multinomial",
     "exact_linear",
     "fit",
     "impulse_response",

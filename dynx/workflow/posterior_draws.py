@@ -127,7 +127,10 @@ class BoundModel(NamedTuple):
 
         distinct = places = np.arange(len(keys))
         if replay:  # a chain that has rejected a proposal repeats its draw, and its path with it
-            _, distinct, places = np.unique(replay.noise, axis=0, return_index=True, return_inverse=True)
+            columns = [
+                np.asarray(leaf, float).reshape(len(keys), -1) for leaf in jax.tree.leaves((replay.noise, draws))
+            ]
+            _, distinct, places = np.unique(np.hstack(columns), axis=0, return_index=True, return_inverse=True)
         repeats = np.bincount(places)
         by_draw = (draws, keys, jnp.asarray(replay.noise) if replay else None)
         pieces = []

@@ -130,4 +130,4 @@ def test_only_a_long_call_shows_progress(capsys, monkeypatch):
     for seconds, show, is_shown in [(1e6, True, False), (0.01, False, False), (0.01, True, True)]:
         monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
         dsx.fit(model, progress_bar=show)
-        assert ("gradients" in capsys.readouterr().err) == is_shown
+        assert ("evaluations" in capsys.readouterr().err) == is_shown

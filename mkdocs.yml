@@ -22,6 +22,7 @@ nav:
   - ODE solvers: ode-solvers.md
   - Events and doses: events.md
   - Tables and panels: data.md
+  - Fitting: fitting.md
   - Forecasts and checks: workflow.md
   - Gallery: gallery.md
   - Mathematics and limits: mathematics.md

@@ -13,6 +13,7 @@ for name in sys.argv[1:] or [
     "defaults",
     "fits",
     "guided",
+    "iterated_filtering",
     "linear",
     "nonlinear",
     "ode",

@@ -63,6 +63,7 @@ from dynx.results.result import Result
 from dynx.workflow import (
     EMResult,
     FitResult,
+    Profile,
     Score,
     compare,
     crps,
@@ -72,6 +73,7 @@ from dynx.workflow import (
     leave_one_series_out,
     log_score,
     one_step_ahead,
+    profile,
     to_arviz,
 )
 
@@ -116,6 +118,7 @@ __all__ = [
     "ODESolution",
     "PFConfig",
     "Periodic",
+    "Profile",
     "QuadratureConfig",
     "Regression",
     "Result",
@@ -146,6 +149,7 @@ __all__ = [
     "log_score",
     "moment_matching",
     "one_step_ahead",
+    "profile",
     "sample",
     "simulate",
     "solve_ivp",

@@ -25,6 +25,7 @@ nav:
   - Reactions: reactions.md
   - Tables and panels: data.md
   - Time series: time-series.md
+  - Fitting: fitting.md
   - Forecasts and checks: workflow.md
   - Gallery: gallery.md
   - Mathematics and limits: mathematics.md

@@ -80,6 +80,7 @@ from dynx.system.policy import Estimate
 from dynx.workflow import (
     EMResult,
     FitResult,
+    Profile,
     Score,
     compare,
     crps,
@@ -89,6 +90,7 @@ from dynx.workflow import (
     leave_one_series_out,
     log_score,
     one_step_ahead,
+    profile,
     to_arviz,
 )
 from dynx.workflow.impulse_responses import impulse_response
@@ -141,6 +143,7 @@ __all__ = [
     "ODESolution",
     "PFConfig",
     "Periodic",
+    "Profile",
     "QuadratureConfig",
     "ReactionStateEvolution",
     "Regression",
@@ -177,6 +180,7 @@ __all__ = [
     "log_score",
     "moment_matching",
     "one_step_ahead",
+    "profile",
     "sample",
     "simulate",
     "solve_ivp",

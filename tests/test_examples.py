@@ -66,8 +66,6 @@ def check_swing_up(output):
     assert "seconds: 3 of 3" in output
 
 
-CHECKS = {
-    "swing_up": check_swing_up,
 def check_flu(output):
     # Stan's case study has 0.54 ± 0.04 for the mean equation.
     assert [float(x) for x in re.findall(r"^gamma\s+(\S+)", output, re.M)] == pytest.approx([0.54] * 2, abs=0.1)
@@ -75,6 +73,7 @@ def check_flu(output):
 
 CHECKS = {
     "flu": check_flu,
+    "swing_up": check_swing_up,
     "covid_contact_rate": check_covid,
     "theophylline": check_theophylline,
     "co2": check_co2,

@@ -42,6 +42,17 @@ def path(start, step, length):
     return np.array(states)
 
 
+def particle_filter(rng, states, move, sensor, y):
+    """The log-likelihood, from particles `(d, n)`."""
+    total, count = 0.0, states.shape[1]
+    for k, value in enumerate(y):
+        states = move(states) if k else states
+        weights = sensor(value, states)
+        total += np.log(weights.mean())
+        states = states[:, np.searchsorted(weights.cumsum(), (np.arange(count) + rng.random()) / count * weights.sum())]
+    return total
+
+
 def volatile_level(length=300, in_steps=False, seed=0):
     """A random walk, and a log variance that scales the sensor's noise or else the walk's steps."""
     rng = np.random.default_rng(seed)
@@ -228,12 +239,7 @@ def exponential_force(length=60, seed=0, particles=50_000):
     y = rng.normal(path((2.0, 0.0), gap, length)[:, 0], 0.1)
 
     def reference():
-        state, total = np.stack([rng.normal(2, 0.5, particles), rng.normal(size=particles)]), 0.0
-        for k, value in enumerate(y):
-            state = np.array(gap(state)) if k else state
-            weights = normal(value, state[0], 0.1)
-            total += np.log(weights.mean())
-            state = state[:, rng.choice(particles, particles, p=weights / weights.sum())]
-        return total
+        start = np.stack([rng.normal(2, 0.5, particles), rng.normal(size=particles)])
+        return particle_filter(rng, start, lambda x: np.array(gap(x)), lambda value, x: normal(value, x[0], 0.1), y)
 
     return Case(build, 5.0 * np.arange(length), y, reference)

@@ -6,13 +6,15 @@ A family is written once for NumPyro and once for SciPy.
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from scipy import stats
+from scipy import special, stats
 
 import dynx as dsx
-from tests.hard_cases.beyond_one_gaussian import Case, normal, path
+from tests.hard_cases.beyond_one_gaussian import Case, normal, particle_filter, path
 from tests.oracles import grids
 
 LENGTH = 50
+# From this seed on come the kinds that are usually given to a Gaussian filter without a thought.
+FIRST_NEAR_GAUSSIAN = 200
 MAPS = {
     "linear": lambda xp, x, a: 0.9 * a * x,
     "sine": lambda xp, x, a: 0.5 * x + 2 * a * xp.sin(x),
@@ -47,6 +49,23 @@ COUNTS = {
         lambda m, s: stats.nbinom(4 / s**2, 1 / (1 + m * s**2 / 4)),
     ),
 }
+# A position's acceleration.
+SPRINGS = {
+    "pendulum": lambda xp, x, v, a: -2 * a * xp.sin(x) - 0.3 * v,
+    "two wells": lambda xp, x, v, a: a * x - 0.5 * x**3 - 0.5 * v,
+    "van der Pol": lambda xp, x, v, a: a * (1 - x**2) * v - x,
+    "mild": lambda xp, x, v, a: -x - 0.3 * a * xp.tanh(x) - 0.5 * v,
+}
+# Families with one peak in the state.
+ONE_PEAK = {
+    "volatility": SENSORS["volatility"],
+    "Poisson": (lambda x, s: dist.Poisson(s * jnp.exp(x)), lambda x, s: stats.poisson(s * np.exp(x))),
+    "NegativeBinomial": (
+        lambda x, s: dist.NegativeBinomial2(jnp.exp(x), 2 / s),
+        lambda x, s: stats.nbinom(2 / s, 1 / (1 + np.exp(x) * s / 2)),
+    ),
+    "Bernoulli": (lambda x, s: dist.Bernoulli(logits=x / s), lambda x, s: stats.bernoulli(special.expit(x / s))),
+}
 
 
 def _density(law, value):
@@ -61,7 +80,10 @@ def _pick(rng, table):
 def random_case(seed):
     """A model's description, and the case."""
     rng = np.random.default_rng(seed)
-    kind = (_real, _real, _not_real, _diffusion, _two_states, _two_states)[seed % 6]
+    kinds = (_real, _real, _not_real, _diffusion, _two_states, _two_states)
+    if seed >= FIRST_NEAR_GAUSSIAN:
+        kinds = (_oscillator, _linear_steps, _no_noise)
+    kind = kinds[seed % len(kinds)]
     a, q, r = rng.uniform(0.5, 1.05), *np.exp(rng.uniform(np.log([0.15, 0.1]), 0))
     name, model, y, reference = kind(rng, a, q, r)
     return f"{name}, a={a:.2f}, q={q:.2f}, r={r:.2f}", Case(lambda _: model, np.arange(LENGTH), y, reference)
@@ -167,3 +189,87 @@ def _two_states(rng, a, q, r):
         return grids.on_a_plane(*axes, lambda first, second: normal(first) * normal(second), steps, likelihood, y)[0]
 
     return f"two states, {map_name} map, {noise_name} steps, {sensor_name} sensor", model, y, reference
+
+
+def _oscillator(rng, a, q, r):
+    """An SDE of two states with constant noise. The reference is a particle filter."""
+    (name, spring), substeps, count = _pick(rng, SPRINGS), 8, 40_000
+    speed, q, r = rng.choice([0.1, 0.5, 1.0]), 0.1 + 0.7 * q, 0.1 + r
+    noise = np.sqrt(speed) * np.array([rng.choice([0, 0.5]) * q, q])
+
+    def drift(xp, x):
+        return speed * xp.stack([x[1], spring(xp, *x, a)])
+
+    def gap(x):
+        for _ in range(substeps):
+            push = (noise * rng.standard_normal(x.shape[::-1])).T / np.sqrt(substeps)
+            slope = drift(np, x)
+            x = x + (slope + drift(np, x + slope / substeps + push)) / (2 * substeps) + push
+        return x
+
+    y = rng.normal(path(rng.normal(size=2) * 0.7, gap, LENGTH)[:, 0], r)
+    evolution = dsx.ContinuousTimeStateEvolution(lambda x, u, t: drift(jnp, x), noise)
+    model = dsx.DynamicalModel(dist.Normal(jnp.zeros(2), 0.7), evolution, lambda x, u, t: dist.Normal(x[0], r))
+
+    def reference():
+        return particle_filter(rng, 0.7 * rng.normal(size=(2, count)), gap, lambda value, x: normal(value, x[0], r), y)
+
+    return f"SDE of two states, {name}, gaps of {speed}", model, y, reference
+
+
+def _linear_steps(rng, a, q, r):
+    (name, sensor), q = _pick(rng, ONE_PEAK), 1.5 * q
+    keep = 1 - (1.1 - a) ** 2
+    std = min(q / np.sqrt(1 - keep**2), 3.0)
+    q = std * np.sqrt(1 - keep**2)
+    y = 1.0 * sensor[1](path(rng.normal(0, std), lambda x: rng.normal(keep * x, q), LENGTH), r).rvs(random_state=rng)
+    model = dsx.DynamicalModel(
+        dist.Normal(0.0, std), lambda x, u, t, t_next: dist.Normal(keep * x, q), lambda x, u, t: sensor[0](x, r)
+    )
+
+    def reference():
+        points, start = std * np.linspace(-7, 7, 4000), lambda x: normal(x, 0, std)
+        step = lambda new, old: normal(new, keep * old, q)  # noqa: E731
+        return grids.on_a_line(points, start, step, lambda value, x: _density(sensor[1](x, r), value), y)[0]
+
+    return f"linear steps, spread {std:.1f}, {name} sensor", model, y, reference
+
+
+def _no_noise(rng, a, q, r):
+    """A map or an ODE from a wide start. The reference sums over starts."""
+    kind, spread, r = rng.choice(["map", "ODE", "ODE of two states"]), 1.5 * q, 0.1 + r
+    name, f = _pick(rng, SPRINGS if kind == "ODE of two states" else MAPS)
+    size = 2 if kind == "ODE of two states" else 1
+
+    def drift(xp, x):
+        return 0.2 * (xp.stack([x[1], f(xp, *x, a)]) if size == 2 else f(xp, x, a) - x)
+
+    def gap(x):
+        if kind == "map":
+            return x + drift(np, x)
+        for _ in range(2):
+            k1 = drift(np, x)
+            k2 = drift(np, x + k1 / 4)
+            k3 = drift(np, x + k2 / 4)
+            x = x + (k1 + 2 * k2 + 2 * k3 + drift(np, x + k3 / 2)) / 12
+        return x
+
+    centre = rng.normal(size=size) / 2
+    y = rng.normal(path(rng.normal(centre, spread), gap, LENGTH)[:, 0], r)
+    evolution = dsx.ContinuousTimeStateEvolution(lambda x, u, t: drift(jnp, x))
+    model = dsx.DynamicalModel(
+        dist.Normal(centre, spread),
+        (lambda x, u, t, t_next: dist.Delta(x + drift(jnp, x))) if kind == "map" else evolution,
+        lambda x, u, t: dist.Normal(x[0], r),
+    )
+
+    def reference():
+        axis = np.linspace(-4.5, 4.5, 40_000 if size == 1 else 500)
+        scores = np.reshape(np.meshgrid(*[axis] * size), (size, -1))
+        x, logs = centre[:, None] + spread * scores, np.log(normal(scores) * (axis[1] - axis[0])).sum(0)
+        with np.errstate(all="ignore"):
+            for value in y:
+                x, logs = gap(x), logs - ((value - x[0]) / r) ** 2 / 2 - np.log(r * np.sqrt(2 * np.pi))
+        return special.logsumexp(logs[np.isfinite(logs)])
+
+    return f"no noise, {kind}, {name}, start's spread {spread:.2f}", model, y, reference

@@ -13,6 +13,7 @@ from dynx.filters.gaussian.configs import (
     QuadratureConfig,
     UKFConfig,
 )
+from dynx.filters.gaussian.giving_way import GivingWay
 from dynx.filters.gaussian.quadrature import joint_directions
 from dynx.filters.grid.config import GridConfig, obstacle
 from dynx.filters.linear.config import KFConfig
@@ -39,6 +40,11 @@ def choose_filter(config: FilterConfig | None, system: System) -> FilterConfig:
         # `ODEFilter` names no filter, so it gets the same care.
         config = _with_grid_if_in_doubt(config, system)
     return config.prepare(system)
+
+
+def name_of(config: FilterConfig) -> str:
+    """What a filter is called before it has seen any data."""
+    return type(config.gaussian if isinstance(config, GivingWay) else config).__name__
 
 
 def _refuse_unless_it_honours_censoring(config: FilterConfig) -> None:
@@ -76,7 +82,7 @@ def _suits_grid(system: System) -> bool:
 
 
 def _with_grid_if_in_doubt(gaussian: ApproximateFilter, system: System) -> FilterConfig:
-    return gaussian.replace(grid=GridConfig()) if _suits_grid(system) and structure.may_stray(system) else gaussian
+    return GivingWay(gaussian) if _suits_grid(system) and structure.may_stray(system) else gaussian
 
 
 def _instead_of_gaussian(system: System, spot: str) -> FilterConfig:

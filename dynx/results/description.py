@@ -16,14 +16,14 @@ class Description(Precise):
     """A site's problem, with the times and names that its results are reported under.
 
     Attributes:
-        method: The name of the filter; `None` if no handler infers the states.
+        label: The name of the filter that is tried first; `None` if no handler infers the states.
         problem: The problem on the data's own timeline.
         forecast: The same with rows for `predict_times`, if there are any.
         obs_times, predict_times: `(T,)` and `(P,)`, as numbers. A short series of a panel ends in NaN.
         dt: The step of a fixed-step model, which `previous=` goes on with.
     """
 
-    method: str | None
+    label: str | None
     is_smoother: bool
     problem: Problem
     forecast: Problem | None
@@ -32,6 +32,11 @@ class Description(Precise):
     state_labels: Labels
     sensor_labels: Labels
     dt: StepSize | None
+
+    @property
+    def method(self) -> str | None:
+        """The name of the filter."""
+        return self.label
 
     def with_problems(self, change: Callable[[Problem], Problem]) -> Self:
         """A copy with the same change made to the problem and to any forecast."""

@@ -13,13 +13,15 @@ import numpy as np
 from jax import Array
 
 from dynx.aliases import AnyArray, Tree
-from dynx.checks import check_count
+from dynx.checks import check_count, is_traced
 from dynx.engine import queries
 from dynx.engine.batching import map_problems
 from dynx.engine.likelihood import log_likelihood
 from dynx.engine.problem import Problem, Run
 from dynx.engine.queries import Draws, Ending, Moments, View
 from dynx.engine.query_call import query
+from dynx.filters.gaussian.giving_way import GivingWay
+from dynx.filters.grid.config import GridConfig
 from dynx.filters.posterior import Joint
 from dynx.results.description import Description
 from dynx.results.estimates import Estimates, SignalEstimates, Simulation
@@ -56,6 +58,12 @@ def _integer_draws(run: Run, key: Array, count: int, posterior: bool, *times: st
     return drawn
 
 
+def _uses_grid(run: Run) -> Array:
+    config = run.config
+    assert isinstance(config, GivingWay)
+    return config.gives_way(run.system, run.series)
+
+
 def draw_simulations(
     site: Description, key: Array, count: int, *, times: tuple[str, ...], posterior: bool
 ) -> list[Simulation]:
@@ -80,6 +88,9 @@ class Result(Description, Keeper):
 
     Attributes:
         method: The name of the method that was used, such as `"KFConfig"`; `None` under a `Simulator` alone.
+            It is `"GridConfig"` where the default filter gave way to the grid, and names both if only some series of a
+            panel did. Inside `jit` that is not yet known, and it names the filter that is tried first.
+        used_grid: Whether the grid gave the numbers, one flag for each series. It can be read inside `jit`.
         log_likelihood: log p(y), one number for each series; `None` if there were no data.
         step_log_likelihood: Its term for each time, `(T,)`.
         filtered: `Estimates` of the states, `(T, d)`, each given the data up to it.
@@ -139,13 +150,30 @@ class Result(Description, Keeper):
             return map_problems(self.problem, log_likelihood)
         return self.computed_log_likelihood
 
+    @property
+    @kept
+    def used_grid(self) -> AnyArray:
+        """Whether the grid gave each series' numbers."""
+        problem = self.problem
+        if isinstance(problem.config, GivingWay):
+            return _ask(problem, _uses_grid)
+        return np.full(problem.mapped_shape + problem.batch_shape, isinstance(problem.config, GridConfig))
+
+    @property
+    def method(self) -> str | None:
+        """The name of the method that gave the numbers."""
+        if not isinstance(self.problem.config, GivingWay) or is_traced(self.problem) or is_traced(self.used_grid):
+            return self.label
+        flags = np.asarray(self.used_grid)
+        return GridConfig.__name__ if flags.all() else f"{self.label} and GridConfig" if flags.any() else self.label
+
     def _view(self, times: str = "observed") -> View:
         return View("smoothed" if self.is_smoother else "filtered", times)
 
     def _estimates(self, function: Callable[..., Moments], view: View) -> Any:  # noqa: ANN401
         """`Estimates`; `None` with no method or no such times. Each field's own type says which to expect."""
         times = self._times(view.times)
-        if self.method is None or times is None:
+        if self.label is None or times is None:
             return None
         labels = self.state_labels if function is queries.states else self.sensor_labels
         moments = self._summarize(function, view)
@@ -154,7 +182,7 @@ class Result(Description, Keeper):
     def _signals(self, kind: str, at: str) -> dict[str, SignalEstimates]:
         """The `"forces"` or `"components"`, at the `"observed"` or `"predicted"` times."""
         times = self._times(at)
-        if self.method is None or times is None or not getattr(self.problem.family.abstract, kind):
+        if self.label is None or times is None or not getattr(self.problem.family.abstract, kind):
             return {}
         view = self._view(at)
         return {
@@ -366,7 +394,7 @@ class Result(Description, Keeper):
         """
         import pandas as pd
 
-        if not self.method and self.simulation:
+        if not self.label and self.simulation:
             return self.simulation.to_frame()
         return pd.concat([part.to_frame() for part in self._everything()], axis=1)
 
@@ -383,7 +411,7 @@ class Result(Description, Keeper):
             >>> dict(result.to_xarray()["mean"].sizes)
             {'time': 2, 'name': 1}
         """
-        if not self.method and self.simulation:
+        if not self.label and self.simulation:
             return self.simulation.to_xarray()
         states, *signals = self._everything()
         dataset = states.to_xarray()

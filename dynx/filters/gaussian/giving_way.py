@@ -1,7 +1,5 @@
 """A Gaussian filter that tests whether one Gaussian is enough for a series, and else gives way to a grid."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +11,10 @@ from dynx.aliases import Tree
 from dynx.filters.gaussian.filter import GaussianFilter
 from dynx.filters.gaussian.misfit import misfit
 from dynx.filters.grid.config import GridConfig, Grids
+from dynx.filters.grid.in_reserve import in_reserve
 from dynx.filters.grid.masses import without_nan_gradient
-from dynx.filters.protocol import FilterConfig
+from dynx.filters.posterior import Mixture
+from dynx.filters.protocol import FilterConfig, Keep, Kept
 from dynx.gaussian.algebra import Gaussian
 from dynx.runtime.loops import anywhere, or_else
 from dynx.system.series import Series, Step
@@ -34,13 +34,34 @@ class Ends(NamedTuple):
     is_enough: Array
 
 
-class GivingWay(GaussianFilter):
-    """With a `grid`, the likelihood and `either` are the grid's for any series that the Gaussians do not fit."""
+def state_for(config: FilterConfig | None, previous: object) -> object:
+    """What `config` goes on from, if the filter that ended an earlier result had two states."""
+    if not isinstance(previous, Ends) or isinstance(config, GivingWay):
+        return previous
+    return previous.grids if isinstance(config, GridConfig) else previous.gaussian
 
-    grid: GridConfig | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+class GivingWay(FilterConfig[Gaussian]):
+    """Row by row it is `gaussian`. The likelihood and `either` are a grid's for any series that it does not fit."""
+
+    gaussian: GaussianFilter
+
+    @property
+    def may_give_way(self) -> bool:
+        return True
+
+    def prepare(self, system: System) -> FilterConfig:
+        self.gaussian.prepare(system)
+        return self
 
     def start(self, system: System, series: Series) -> Gaussian:
-        return series.previous.gaussian if isinstance(series.previous, Ends) else super().start(system, series)
+        return self.gaussian.start(system, self._for_gaussian(series))
+
+    def row(self, system: System, state: Gaussian, step: Step, keep: Keep[Gaussian, Kept]) -> tuple[Gaussian, Kept]:
+        return self.gaussian.row(system, state, step, keep)
+
+    def marginal(self, system: System, state: Gaussian) -> Mixture:
+        return self.gaussian.marginal(system, state)
 
     def _tested(self, system: System, series: Series) -> tuple[Gaussian, Array, Array]:
         """The last Gaussian, each row's log density, and whether to trust them."""
@@ -54,44 +75,61 @@ class GivingWay(GaussianFilter):
         is_enough = (misfits.sum() <= _MOST_MISFIT + _MOST_MISFIT_PER_ROW * series.length) & jnp.isfinite(terms).all()
         return last, terms, is_enough & (series.previous.is_enough if isinstance(series.previous, Ends) else True)
 
-    def _for_grid(self, system: System, series: Series) -> Series:
-        assert self.grid is not None
-        previous = series.previous
-        if isinstance(previous, Gaussian):
-            return series.replace(previous=self.grid.holding(system, previous))
-        return series.replace(previous=None if previous is None else previous.grids)
+    def gives_way(self, system: System, series: Series) -> Array:
+        """Whether the grid serves this series."""
+        return ~self._tested(*lax.stop_gradient((system, series)))[2]
 
-    @property
-    def may_give_way(self) -> bool:
-        return self.grid is not None
+    def _for_gaussian(self, series: Series) -> Series:
+        return series.replace(previous=state_for(self.gaussian, series.previous))
 
     def either(self, system: System, series: Series, work: Callable[[FilterConfig, Series], Tree]) -> Tree:
-        if (grid := self.grid) is None:
-            return work(self, series)
-        is_enough = self._tested(*lax.stop_gradient((system, series)))[2]
-        by_grid = jax.checkpoint(lambda: work(grid, self._for_grid(system, series)))
-        return lax.cond(anywhere(~is_enough), by_grid, lambda: work(self.replace(grid=None), series))
+        grid = in_reserve(system, series)
+        by_grid = jax.checkpoint(lambda: work(grid, _for_grid(grid, system, series)))
+        needs_grid = anywhere(self.gives_way(system, series))
+        return lax.cond(needs_grid, by_grid, lambda: work(self.gaussian, self._for_gaussian(series)))
 
-    def log_likelihoods(self, system: System, series: Series) -> Array:
-        if (grid := self.grid) is None:
-            return super().log_likelihoods(system, series)
+    def _terms_if_enough(self, system: System, series: Series) -> Array:
         # Gaussians that went wrong may have a NaN gradient even where their result is not used.
         _, terms, is_enough = self._tested(*without_nan_gradient((system, series)))
-        by_grid = functools.partial(grid.log_likelihoods, system, self._for_grid(system, series))
-        return or_else(jnp.where(is_enough, terms, jnp.nan), by_grid)
+        return jnp.where(is_enough, terms, jnp.nan)
 
-    def last_state(self, system: System, series: Series) -> Gaussian | Ends:  # type: ignore[override]
-        if (grid := self.grid) is None:
-            return super().last_state(system, series)
+    def log_likelihoods(self, system: System, series: Series) -> Array:
+        grid = in_reserve(system, series)
+        return or_else(
+            self._terms_if_enough(system, series), lambda: grid.log_likelihoods(system, _for_grid(grid, system, series))
+        )
+
+    def log_likelihood(self, system: System, series: Series) -> Array:
+        grid, total = in_reserve(system, series), self._terms_if_enough(system, series).sum()
+
+        def by_grid() -> Array:
+            return grid.log_likelihood(system, _for_grid(grid, system, series))
+
+        # A deferred grid keeps nothing but its gradient, so it needs no checkpoint.
+        careful = jax.checkpoint(by_grid) if type(grid) is GridConfig else by_grid
+        return lax.cond(anywhere(jnp.isnan(total)), careful, lambda: total)
+
+    def most_probable_path(self, system: System, series: Series) -> Array:
+        if not system.transition.has_density:
+            return self.gaussian.most_probable_path(system, self._for_gaussian(series))
+        return self.either(system, series, lambda own, series: own.most_probable_path(system, series))
+
+    def last_state(self, system: System, series: Series) -> Ends:  # type: ignore[override]
         last, _, is_enough = self._tested(system, series)
+        grid = in_reserve(system, series)
         grids = lax.cond(
             is_enough,
             lambda: grid.holding(system, last),
-            lambda: grid.last_state(system, self._for_grid(system, series)),
+            lambda: grid.last_state(system, _for_grid(grid, system, series)),
         )
         return Ends(last, grids, is_enough)
 
-    def explain_failure(self, system: System, when: str) -> str | None:
-        if self.grid is None:
-            return None
-        return f"One Gaussian is not enough for these data. {self.grid.explain_failure(system, when)}"
+    def explain_failure(self, system: System, when: str) -> str:
+        return f"One Gaussian is not enough for these data. {GridConfig().explain_failure(system, when)}"
+
+
+def _for_grid(grid: GridConfig, system: System, series: Series) -> Series:
+    previous = series.previous
+    return series.replace(
+        previous=grid.holding(system, previous) if isinstance(previous, Gaussian) else state_for(grid, previous)
+    )

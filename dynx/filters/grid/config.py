@@ -6,7 +6,6 @@ filter gives NaN and not a number.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -114,11 +113,12 @@ class GridConfig(FilterConfig[Grids]):
             raise ValueError(
                 f"GridConfig cannot serve a model with {cause}. Use LatentPath(), or PFConfig() with PMMH."
             )
-        count = self._resolutions(system)[0].points
+        count = self.resolutions(system)[0].points
         check_storage(f"n_points={count:,}", count ** (2 * system.size))
         return self
 
-    def _resolutions(self, system: System) -> tuple[Resolution, Resolution]:
+    def resolutions(self, system: System) -> tuple[Resolution, Resolution]:
+        """The fine grid's and the rough one's."""
         usual = _POINTS[system.size]
         count = int(self.n_points or usual)
         fine = Resolution(count, _DEPTH[system.size] * (count / usual) ** 0.5, _STEP[system.size] * usual / count)
@@ -131,7 +131,7 @@ class GridConfig(FilterConfig[Grids]):
             spread = spreading.independent(system.initial_laws(step))
             return spread.on(spread.axes(Data.of(system, step), resolution))
 
-        fine, rough = self._resolutions(system)
+        fine, rough = self.resolutions(system)
         checking = start(*lax.stop_gradient((system, step)), rough)
         return Grids(start(system, step, fine), checking, jnp.zeros(()), jnp.asarray(_TOLERANCE))
 
@@ -143,7 +143,7 @@ class GridConfig(FilterConfig[Grids]):
         """The state that stands for a Gaussian filter's."""
         spread = spreading.independent([FactoredNormal.of(law)])
         nothing = Data(lambda states: jnp.zeros(len(states)), jnp.zeros(0))
-        fine, rough = (spread.on(spread.axes(nothing, resolution)) for resolution in self._resolutions(system))
+        fine, rough = (spread.on(spread.axes(nothing, resolution)) for resolution in self.resolutions(system))
         return Grids(fine, rough, jnp.zeros(()), jnp.asarray(_TOLERANCE))
 
     def predict(self, system: System, state: Grids, step: Step) -> Grids:
@@ -156,7 +156,7 @@ class GridConfig(FilterConfig[Grids]):
                 lambda: motion.jumped(system.transition, masses, step.move),
             )
 
-        fine, rough = (resolution.at_pace(lax.stop_gradient(state.pace)) for resolution in self._resolutions(system))
+        fine, rough = (resolution.at_pace(lax.stop_gradient(state.pace)) for resolution in self.resolutions(system))
         checking = moved(*lax.stop_gradient((system, state.rough, step)), rough)
         return state._replace(fine=moved(system, state.fine, step, fine), rough=checking)
 
@@ -193,9 +193,12 @@ class GridConfig(FilterConfig[Grids]):
         unplaced = self.init(system, blind(series.at(0))) if series.previous is None else series.previous
         return series.scan(row, (self.start(system, series), unplaced))[1]
 
+    def forward_pass(self, system: System, series: Series) -> tuple[Masses, Array]:
+        """Each row's filtered masses, and the pace that the next row's steps had."""
+        return self.run(system, series, lambda predicted, updated, _: (_checked(updated), updated.pace))[1]
+
     def smooth(self, system: System, series: Series) -> GridPosterior:
-        _, states = self.run(system, series, lambda predicted, updated, _: updated)
-        return GridPosterior(system, series, jax.vmap(_checked)(states), states.pace, self._resolutions(system)[0])
+        return GridPosterior(system, series, *self.forward_pass(system, series), self.resolutions(system)[0])
 
     def most_probable_path(self, system: System, series: Series) -> Array:
         if not system.transition.has_density:
@@ -203,7 +206,7 @@ class GridConfig(FilterConfig[Grids]):
         return self.smooth(system, series).mode()
 
     def explain_failure(self, system: System, when: str) -> str:
-        count = self._resolutions(system)[0].points
+        count = self.resolutions(system)[0].points
         return (
             f"A grid of {count} points a state cannot resolve this model{when}: the state's law is too narrow or too "
             f"rough for it, or the data lie too far out in its tails. Use GridConfig(n_points={2 * count}), "

@@ -81,6 +81,15 @@ def one_step(step: Transition, masses: Masses, inputs: Inputs) -> Spread:
     return spreading.laws(masses, lambda x: step.law(x, inputs))
 
 
+def at_a_point(transition: Transition, x: Array, inputs: Inputs) -> list[Array]:
+    """All that a grid reads of a Gaussian step or an SDE, at one state."""
+    x, motion = transition.point_before(x, inputs), transition.motion
+    if field_of(motion):
+        return [softened_drift(motion, x, inputs.u, inputs.t, inputs.dt), _noise(motion, x, inputs, inputs.t)]
+    step = motion.inner if isinstance(motion, Repeated) else motion
+    return jax.tree.leaves(step.law(x, inputs._replace(jumps=None)))
+
+
 def _in_stages(
     spread_of: Callable[[Masses, Stage], Spread],
     next_stage: Callable[[Masses, Stage], tuple[Stage, Array]],

@@ -4,7 +4,9 @@ XLA sees a target that calls back into Python. That traces the function and hand
 XLA, which would wait for the program that is running, so the back end must have a rule for the whole function.
 """
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,6 +21,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import PyTreeDef
 
 from dynx.native import call, ffi
+from dynx.native.code import TooLargeError
 from dynx.native.members import jvp_of
 from dynx.native.rules import ArrayType
 
@@ -47,7 +50,11 @@ class _Flat:
             pruned, _ = dce_jaxpr(traced.jaxpr, [True] * len(self.outputs), instantiate=True)
             program = ClosedJaxpr(pruned, traced.consts)
             assert [(x.shape, x.dtype) for x in program.out_avals] == [(x.shape, x.dtype) for x in self.outputs]
-            return ffi.compile_program(program) if call.takes_all(program) else None
+            if call.takes_all(program):
+                with contextlib.suppress(TooLargeError):
+                    return ffi.compile_program(program)
+        warnings.warn(f"{self.function} could not be compiled on demand, and gives NaN. Set DYNX_NATIVE=0.", stacklevel=1)
+        return None
 
 
 def deferred(function: Callable[..., Result], like: Result, *args: object) -> Result:

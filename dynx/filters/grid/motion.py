@@ -18,6 +18,7 @@ from dynx.filters.grid.placement import Axes
 from dynx.filters.grid.spreading import Data, Resolution, Spread
 from dynx.ode.runge_kutta import CLASSICAL
 from dynx.runtime.adaptive import adaptive_loop
+from dynx.runtime.loops import select, take
 from dynx.system.series import Inputs
 from dynx.system.transition import Transition
 from dynx.system.transitions.equations import coefficients, field_of, softened_drift
@@ -39,6 +40,8 @@ _MOST_STEPS = 5000
 # Slopes are read this many of a step's standard deviations from each mass, and the step is shortened this many times.
 _AHEAD = np.array([-2.0, 0.0, 2.0])
 _ROUNDS = 3
+# They are read at every so many points along an axis, by the number of states.
+_STRIDE = {1: 1, 2: 3}
 # Where there is no noise, a slope is taken across this share of the state.
 _SMALL_MOVE = 1e-6
 # The steps' lengths add up to the gap only to within rounding.
@@ -105,14 +108,14 @@ def _in_stages(
     ) -> tuple[tuple[Stage, Array], tuple[Stage, Axes, Array], bool]:
         stage, is_last = next_stage(masses, progress[0])
         heeded = Data(lambda x: jnp.where(is_last, data.log_density(x), 0.0), jnp.where(is_last, data.values, jnp.nan))
-        return (stage, is_last), (stage, spread_of(masses, stage).axes(heeded, resolution), 1.0 * is_last), True
+        is_whole = jnp.isnan(heeded.values).all()
+        return (stage, is_last), (stage, spread_of(masses, stage).axes(heeded, resolution), 1.0 * is_whole), True
 
     def advance(masses: Masses, choice: tuple[Stage, Axes, Array]) -> Masses:
-        stage, axes, is_last = choice
-        after = spread_of(masses, stage).on(axes)
-        # A grid that covers the whole law keeps its mass, so the rule's errors do not add up.
-        lost = jax.nn.logsumexp(masses.log_masses) - jax.nn.logsumexp(after.log_masses)
-        return after._replace(log_masses=after.log_masses + jnp.where(is_last > 0, 0.0, lost))
+        stage, axes, is_whole = choice
+        spread = spread_of(masses, stage)
+        after = spread.on(axes)
+        return select(is_whole > 0, spread.restored(after, axes), after)
 
     return adaptive_loop(lambda progress: ~progress[1], plan, advance, (first, jnp.asarray(False)), masses)[1]
 
@@ -166,9 +169,9 @@ def _noise(sde: Transition, x: Array, inputs: Inputs, t: Array) -> Array:
 
 def _time_constants(sde: Transition, masses: Masses, inputs: Inputs, t: Array, resolution: Resolution) -> Array:
     """How many the gap lasts, by slopes across the distance that one step's noise goes. So a switch has a slope."""
-    states = masses.states
-    size = states.shape[1]
-    weights = jax.nn.softmax(masses.log_masses.reshape(-1))
+    size = masses.points.shape[-1]
+    masses = take(masses, (slice(1, None, _STRIDE[size]),) * size)
+    states, weights = masses.states, jax.nn.softmax(masses.log_masses.reshape(-1))
     field = field_of(sde)
     least = _LEAST_TIME_CONSTANTS[size] * (1 if field and field.is_autonomous else _MORE_IF_TIME_VARYING)
 

@@ -19,13 +19,13 @@ from dynx.filters.grid.domain import Domain, Domains, bounds, entry_support
 from dynx.filters.grid.masses import Masses, at_each, floored, product
 from dynx.filters.grid.placement import LOG_ZERO, Axes, first_guess, search
 from dynx.gaussian.algebra import LOG_2PI
-from dynx.gaussian.factors import safe_sqrt
+from dynx.gaussian.factors import diagonal, safe_sqrt
 from dynx.models.distributions import log_prob_terms
 from dynx.models.factored_normal import DiagonalNormal, FactoredNormal
 from dynx.models.moments import has_moments, moments
 from dynx.models.sensor_laws import joined
 from dynx.models.supports import has_valid_parameters
-from dynx.runtime.loops import anywhere
+from dynx.runtime.loops import anywhere, take
 from dynx.runtime.node import Node
 from dynx.staging.staged import Staged, stage
 from dynx.system.series import Step
@@ -36,6 +36,11 @@ _LEAST_WIDTH = 0.65
 # Twice the blur may raise a log density by this much before it is undone in logs, and counts up to the second.
 _LINEAR_EXCESS = 0.4
 _MOST_EXCESS = 2.0
+# Limits on what restoring an entry's law may change in a log mass, and restoring the mean in the next point's.
+_MOST_RESCALING = 1.0
+_MOST_TILT = 0.01
+# Keeps the tilt finite where two entries move as one.
+_RIDGE = 1e-3
 # The first trial's points are even within this many mean deviations of the centre.
 _EVEN_REACH = 4.0
 # Laws that lie and reach within this share of their place are one point, but for rounding.
@@ -152,6 +157,11 @@ class Spread(Node):
         log_masses = floored(self.log_density(nodes) + product(jnp.log(cells)).sum(-1))
         return Masses(self.domain.state(product(nodes)), log_masses)
 
+    def restored(self, masses: Masses, axes: Axes) -> Masses:
+        """`on(axes)` for axes that cover the whole law, with what is known of it put back, so errors do not add up."""
+        lost = jax.nn.logsumexp(self.log_masses) - jax.nn.logsumexp(masses.log_masses)
+        return masses._replace(log_masses=masses.log_masses + lost)
+
 
 class _Gaussians(Spread):
     """`covariances`, `(N,)`, are between two entries; `widths` are then each one's given the other."""
@@ -178,6 +188,37 @@ class _Gaussians(Spread):
             return _sum_of_products(log_masses, -(scores**2) / 2, correlations[:, None] * scores[:, 0], scores[:, 1])
 
         return lax.cond(anywhere((correlations != 0).any()), jax.checkpoint(correlated), jax.checkpoint(uncorrelated))
+
+    def _entry(self, k: int) -> "_Gaussians":
+        centres, widths, blur, variances = (x[:, k, None] for x in (self.centres, self.widths, self.blur, self.variances))
+        return _Gaussians(self.log_masses, centres, widths, blur, self.domain, variances, None)
+
+    def restored(self, masses: Masses, axes: Axes) -> Masses:
+        """A state with no noise of its own gives the joint law sharp edges, across which a blur cannot be undone.
+
+        Each entry's own law is smoother, and the mean is known exactly. So the masses are made to agree with those.
+        """
+        if self.size == 1:
+            return super().restored(masses, axes)
+        logs = masses.log_masses
+        for k in range(self.size):
+            own = self._entry(k).on(take(axes, slice(k, k + 1))).log_masses
+            lacking = jnp.clip(own - jax.nn.logsumexp(logs, 1 - k), -_MOST_RESCALING, _MOST_RESCALING)
+            logs += jnp.expand_dims(lacking, 1 - k)
+        mean = jax.nn.softmax(self.log_masses) @ self.centres
+        return super().restored(_tilted(masses._replace(log_masses=logs), mean, self.is_free), axes)
+
+
+def _tilted(masses: Masses, mean: Array, is_free: Array) -> Masses:
+    """The masses with this mean. The tilt is linear in the points' numbers, so a heavy tail does not take it all."""
+    shape = masses.log_masses.shape
+    weights = jax.nn.softmax(masses.log_masses.reshape(-1))
+    numbers = np.indices(shape).reshape(len(shape), -1).T
+    numbers = numbers - weights @ numbers
+    offsets = jnp.where(is_free, masses.states - mean, numbers)
+    slopes = (weights * offsets.T) @ numbers
+    tilt = jnp.linalg.solve(slopes + _RIDGE * jnp.diag(diagonal(slopes) + _TINY), -weights @ offsets)
+    return masses._replace(log_masses=masses.log_masses + (numbers @ jnp.clip(tilt, -_MOST_TILT, _MOST_TILT)).reshape(shape))
 
 
 class _Laws(Spread):

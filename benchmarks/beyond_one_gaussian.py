@@ -6,6 +6,7 @@ one and two states, and counts those that are right, refused and wrong. Right is
 
 import collections
 import sys
+import time
 
 import jax
 import numpyro
@@ -26,6 +27,7 @@ HARD_CASES = [
     ("tanh drift, gaps of 1", lambda: cases.sharp_drift(1), dsx.Filter()),
     ("tanh drift, gaps of 3", lambda: cases.sharp_drift(3), dsx.Filter()),
     ("sign drift, gaps of 1", lambda: cases.sharp_drift(1, is_switch=True), dsx.Filter()),
+    ("sign drift, gaps of 3", lambda: cases.sharp_drift(3, is_switch=True), dsx.Filter()),
     ("Square-root noise, 8 values", cases.square_root_noise, dsx.Filter()),
     ("Square-root noise, 100 values", lambda: cases.square_root_noise(100), dsx.Filter()),
     ("A force through exp", lambda: cases.exponential_force(particles=300_000), dsx.ODEFilter()),
@@ -33,25 +35,27 @@ HARD_CASES = [
 
 
 def fitted(case, handler):
-    """The case's parameter as a multiple of the truth, and its standard error."""
+    """The case's parameter as a multiple of the truth, and its standard error, and the CPU time."""
 
     def model():
         multiple = numpyro.sample("multiple", dist.LogNormal(0.2, 0.5))
         dsx.sample("y", case.build(multiple), obs_times=case.times, obs_values=case.y)
 
+    start = time.process_time()
     estimate = dsx.fit(handler(model), progress_bar=False)
-    return f"{estimate.params['multiple']:.2f} ± {estimate.standard_errors['multiple']:.2f}"
+    found, error = estimate.params["multiple"], estimate.standard_errors["multiple"]
+    return f"{found:.2f} ± {error:.2f} | {time.process_time() - start:.0f} s"
 
 
 def hard_cases(first=0, last=None):
-    print("| Model | dynx | Reference | Bound | Fitted, over the truth |\n|---|--:|--:|--:|--:|")
+    print("| Model | dynx | Reference | Bound | Fitted, over the truth | CPU time |\n|---|--:|--:|--:|--:|--:|")
     for name, make, handler in HARD_CASES[first:last]:
         case = make()
         ours = case.result(handler=handler).log_likelihood
         print(f"| {name} | {ours:.3f} | {case.reference():.3f} | {case.bound} | {fitted(case, handler)} |", flush=True)
 
 
-def random_models(first=0, last=200):
+def random_models(first=0, last=290):
     counts = collections.Counter()
     for seed in range(first, last):
         name, case = random_case(seed)

@@ -88,12 +88,12 @@ def has_state_only_in_spread(sensors: Kernel, size: int) -> bool:
 def may_stray(system: System) -> bool:
     """Whether the state's law may be far from Gaussian, or near it, depending on the numbers.
 
-    Left out are the kinds that quadrature and the moment equations are trusted with: linear steps seen through a
-    family with one peak, states with no noise, and SDEs of two states with constant noise and no force.
+    Left out are linear steps seen through a family with one peak, which quadrature is trusted with, and states with
+    no noise, which soon lie along a ridge too thin for a grid.
     """
     step = system.transition.motion
     if field := field_of(step):
-        if field.noise is None or not (system.size == 1 or system.forces or field.noise.uses(STATE)):
+        if field.noise is None:
             return False
     elif not (isinstance(step, Kernel) and step.is_gaussian) or isinstance(step.function.abstract, PointMass):
         return False

@@ -66,10 +66,12 @@ def test_a_force_that_sets_the_sensors_noise_is_integrated():
 
 
 @pytest.mark.parametrize("name", everyday.WORKLOADS)
-def test_everyday_models_carry_no_grid(name):
-    model = everyday.WORKLOADS[name].dynamics(dsx, np.ones(3))
+def test_everyday_models_use_no_grid(name):
+    workload = everyday.WORKLOADS[name]
+    model = workload.dynamics(dsx, np.ones(3))
     config = chosen(model if isinstance(model, dsx.DynamicalModel) else model.build(p=np.ones(3)))
-    assert not isinstance(config, dsx.GridConfig) and not config.may_give_way
+    assert not isinstance(config, dsx.GridConfig)
+    assert not (config.may_give_way and run(model, workload.data[:30], times=workload.times[:30]).used_grid)
 
 
 def test_log_normal_steps_of_three_states_are_filtered_in_logs():
@@ -114,7 +116,13 @@ def test_a_gaussian_filter_gives_way_only_where_it_does_not_fit():
         1e-4,
     )
 
+    assert (run(model(0.01), y).method, first.method) == ("UKFConfig", "GridConfig")
+    named = run(model(1.0), y[6:], dsx.GridConfig(), times=np.arange(6, 12), previous=first)
+    close(first.log_likelihood + named.log_likelihood, total, 1e-4)
+    panel = run(dsx.batched(model, bend=np.array([0.01, 1.0])), np.stack([y, y])[..., None], times=np.arange(12))
+    assert panel.used_grid.tolist() == [False, True] and panel.method == "UKFConfig and GridConfig"
 
-@pytest.mark.parametrize("seed", [2, 6, 10])
+
+@pytest.mark.parametrize("seed", [2, 6, 10, 243])
 def test_random_models_are_right(seed):
     assert verdict(random_case(seed)[1])[0] == "right"

@@ -264,12 +264,14 @@ def _no_noise(rng, a, q, r):
     )
 
     def reference():
-        axis = np.linspace(-4.5, 4.5, 40_000 if size == 1 else 500)
+        axis = np.linspace(-4.5, 4.5, 40_000 if size == 1 else 1500)
         scores = np.reshape(np.meshgrid(*[axis] * size), (size, -1))
         x, logs = centre[:, None] + spread * scores, np.log(normal(scores) * (axis[1] - axis[0])).sum(0)
         with np.errstate(all="ignore"):
             for value in y:
-                x, logs = gap(x), logs - ((value - x[0]) / r) ** 2 / 2 - np.log(r * np.sqrt(2 * np.pi))
-        return special.logsumexp(logs[np.isfinite(logs)])
+                logs = logs - ((value - x[0]) / r) ** 2 / 2 - np.log(r * np.sqrt(2 * np.pi))
+                counts = logs > np.nanmax(logs) - 40
+                x, logs = gap(x[:, counts]), logs[counts]
+        return special.logsumexp(logs)
 
     return f"no noise, {kind}, {name}, start's spread {spread:.2f}", model, y, reference

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from dynx.aliases import Tree
 from dynx.filters.gaussian.filter import GaussianFilter
-from dynx.filters.gaussian.misfit import misfit
+from dynx.filters.gaussian.misfit import is_oscillator, misfit
 from dynx.filters.grid.config import GridConfig, Grids
 from dynx.filters.grid.in_reserve import in_reserve
 from dynx.filters.grid.masses import without_nan_gradient
@@ -24,6 +24,8 @@ from dynx.system.system import System
 # the misfit for its variance, so this keeps it well within one for each hundred rows.
 _MOST_MISFIT = 0.01
 _MOST_MISFIT_PER_ROW = 5e-4
+# Of 30 random oscillators, those with up to 1.2 for each row were right, and one with 6.6 was not.
+_GROSS_MISFIT_PER_ROW = 3.0
 
 
 class Ends(NamedTuple):
@@ -72,7 +74,8 @@ class GivingWay(FilterConfig[Gaussian]):
 
         last, kept = series.scan(row, self.start(system, series))
         terms, misfits = kept
-        is_enough = (misfits.sum() <= _MOST_MISFIT + _MOST_MISFIT_PER_ROW * series.length) & jnp.isfinite(terms).all()
+        per_row = _GROSS_MISFIT_PER_ROW if is_oscillator(system) else _MOST_MISFIT_PER_ROW
+        is_enough = (misfits.sum() <= _MOST_MISFIT + per_row * series.length) & jnp.isfinite(terms).all()
         return last, terms, is_enough & (series.previous.is_enough if isinstance(series.previous, Ends) else True)
 
     def gives_way(self, system: System, series: Series) -> Array:

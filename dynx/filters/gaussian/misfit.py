@@ -15,6 +15,7 @@ from jax.scipy.linalg import solve_triangular
 from dynx.filters.gaussian.nodes import hermite_grid
 from dynx.gaussian.algebra import Gaussian
 from dynx.models.moments import moments
+from dynx.system.kernel import STATE
 from dynx.system.series import Step
 from dynx.system.system import System
 from dynx.system.transitions.equations import coefficients, field_of
@@ -22,6 +23,8 @@ from dynx.system.transitions.repeated import Repeated
 
 # Nodes along each state, by the number of states. They reach 4.5 and 2.9 standard deviations.
 _NODES = {1: 9, 2: 5}
+# The fewest that see a bend.
+_FEWEST_NODES = 3
 # Keeps a singular covariance invertible: a share of each variance, and a least one.
 _JITTER = 1e-10
 _LEAST_VARIANCE = 1e-200
@@ -32,17 +35,27 @@ def misfit(system: System, step: Step, before: Gaussian, predicted: Gaussian, up
     total = jnp.zeros(())
     if not system.transition.is_linear:
         total += jnp.where(step.takes_time, _of_prediction(system, step, before, predicted), 0.0)
-    if not system.observation.is_linear:
+    if not (system.observation.is_linear or is_oscillator(system)):
         total += jnp.where(step.seen.any(), _of_update(system, step, predicted, updated, term), 0.0)
     return total
+
+
+def is_oscillator(system: System) -> bool:
+    """Whether it is an SDE of two states with constant noise and no force.
+
+    The moment equations follow these through far more bending than one step across the gap suggests. So their misfit
+    is read roughly, and only a gross one counts.
+    """
+    field = field_of(system.transition.motion)
+    return bool(field and field.noise and not field.noise.uses(STATE) and system.size == 2 and not system.forces)
 
 
 def _root(law: Gaussian) -> Array:
     return jnp.linalg.cholesky(law.cov + jnp.diag(_JITTER * jnp.diagonal(law.cov) + _LEAST_VARIANCE))
 
 
-def _rule(size: int) -> tuple[np.ndarray, np.ndarray]:
-    weights, unit = hermite_grid(size, _NODES[size])
+def _rule(size: int, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    weights, unit = hermite_grid(size, count or _NODES[size])
     return np.asarray(weights), np.asarray(unit)
 
 
@@ -62,6 +75,8 @@ def _of_prediction(system: System, step: Step, before: Gaussian, predicted: Gaus
             drift, noise = coefficients(motion, x, inputs.u, inputs.t)
             return drift * time, noise * time
 
+        if is_oscillator(system):
+            return _bend(over_gap, predicted, predicted, _FEWEST_NODES)
         # The law between the two times is about as wide as the wider end.
         return jnp.maximum(*(_bend(over_gap, law, predicted) for law in (before, predicted)))
 
@@ -79,9 +94,9 @@ def _of_prediction(system: System, step: Step, before: Gaussian, predicted: Gaus
     return bend + jnp.where(count > 1, (count - 1) * _bend(one_step, predicted, predicted), 0.0)
 
 
-def _bend(step: Callable[[Array], tuple[Array, Array]], law: Gaussian, predicted: Gaussian) -> Array:
+def _bend(step: Callable[[Array], tuple[Array, Array]], law: Gaussian, predicted: Gaussian, count: int | None = None) -> Array:
     """The part of the predicted spread that a line through a step's means leaves out, and how much its noise varies."""
-    weights, unit = _rule(len(law.mean))
+    weights, unit = _rule(len(law.mean), count)
     means, covs = jax.vmap(step)(law.mean + unit @ _root(law).T)
     whiten = solve_triangular(_root(predicted), jnp.eye(len(law.mean)), lower=True)
     # Differences from one node are exactly zero where the state is known.

@@ -123,6 +123,18 @@ def test_a_gaussian_filter_gives_way_only_where_it_does_not_fit():
     assert panel.used_grid.tolist() == [False, True] and panel.method == "UKFConfig and GridConfig"
 
 
+def test_a_python_number_has_a_gradient_through_either_filter(x64):
+    def likelihood(bend):
+        step = lambda x, u, t, t_next: dist.Normal(bend * jnp.sin(2 * x), 0.3)  # noqa: E731
+        model = dsx.DynamicalModel(dist.Normal(0.0, 1.0), step, lambda x, u, t: dist.Normal(x, 1.0))
+        return run(model, [0.3, -1.0, 0.8]).log_likelihood
+
+    both = jax.value_and_grad(likelihood)
+    close(jax.vmap(both)(jnp.array([0.01, 1.0]))[1], [both(0.01)[1], both(1.0)[1]], 1e-6)
+    for bend in (0.01, 1.0):
+        close(both(bend)[1], (both(bend + 0.005)[0] - both(bend - 0.005)[0]) / 0.01, 2e-3)
+
+
 @pytest.mark.parametrize("seed", [2, 6, 10, 243])
 def test_random_models_are_right(seed):
     assert verdict(random_case(seed)[1])[0] == "right"

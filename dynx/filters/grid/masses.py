@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from dynx.aliases import Tree
 from dynx.checks import is_traced
@@ -80,7 +80,8 @@ def _forward(leaves: list[Array]) -> tuple[list[Array], list[tuple[()] | None]]:
 
 def _backward(flags: list[tuple[()] | None], cotangents: list[Array]) -> tuple[list[Array | None]]:
     def finite(cotangent: Array) -> Array:
-        return jnp.where(jnp.isfinite(cotangent), cotangent, 0.0)
+        # `where` would make a weakly typed single into a double.
+        return lax.select(jnp.isfinite(cotangent), cotangent, lax.full_like(cotangent, 0))
 
     wanted = [flag is not None and is_perturbed(own) for flag, own in zip(flags, cotangents, strict=True)]
     return ([finite(own) if is_wanted else None for is_wanted, own in zip(wanted, cotangents, strict=True)],)

@@ -53,7 +53,9 @@ class _Flat:
             if call.takes_all(program):
                 with contextlib.suppress(TooLargeError):
                     return ffi.compile_program(program)
-        warnings.warn(f"{self.function} could not be compiled on demand, and gives NaN. Set DYNX_NATIVE=0.", stacklevel=1)
+        warnings.warn(
+            f"{self.function} could not be compiled on demand, and gives NaN. Set DYNX_NATIVE=0.", stacklevel=1
+        )
         return None
 
 

@@ -94,7 +94,9 @@ def _of_prediction(system: System, step: Step, before: Gaussian, predicted: Gaus
     return bend + jnp.where(count > 1, (count - 1) * _bend(one_step, predicted, predicted), 0.0)
 
 
-def _bend(step: Callable[[Array], tuple[Array, Array]], law: Gaussian, predicted: Gaussian, count: int | None = None) -> Array:
+def _bend(
+    step: Callable[[Array], tuple[Array, Array]], law: Gaussian, predicted: Gaussian, count: int | None = None
+) -> Array:
     """The part of the predicted spread that a line through a step's means leaves out, and how much its noise varies."""
     weights, unit = _rule(len(law.mean), count)
     means, covs = jax.vmap(step)(law.mean + unit @ _root(law).T)

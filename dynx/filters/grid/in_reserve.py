@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,19 +28,19 @@ from dynx.system.system import System
 
 
 @dataclass(frozen=True)
-class _Traced:
+class _Traced(Generic[Tree]):
     """`function`, with these settings after its arrays, under dynx's own JAX settings."""
 
-    function: Callable[..., object]
+    function: Callable[..., Tree]
     settings: tuple[object, ...]
 
-    def __call__(self, *args: object) -> object:
+    def __call__(self, *args: object) -> Tree:
         with own_settings():
             return self.function(*args, *self.settings)
 
 
 def _later(function: Callable[..., Tree], like: Tree, *args: object, settings: tuple[object, ...] = ()) -> Tree:
-    return deferred(_Traced(function, settings), like, *args)  # type: ignore[return-value]
+    return deferred(_Traced(function, settings), like, *args)
 
 
 def _real(*shape: int) -> Array:

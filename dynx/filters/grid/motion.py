@@ -18,7 +18,7 @@ from dynx.filters.grid.placement import Axes
 from dynx.filters.grid.spreading import Data, Resolution, Spread
 from dynx.ode.runge_kutta import CLASSICAL
 from dynx.runtime.adaptive import adaptive_loop
-from dynx.runtime.loops import select, take
+from dynx.runtime.loops import select
 from dynx.system.series import Inputs
 from dynx.system.transition import Transition
 from dynx.system.transitions.equations import coefficients, field_of, softened_drift
@@ -88,7 +88,8 @@ def at_a_point(transition: Transition, x: Array, inputs: Inputs) -> list[Array]:
     """All that a grid reads of a Gaussian step or an SDE, at one state."""
     x, motion = transition.point_before(x, inputs), transition.motion
     if field_of(motion):
-        return [softened_drift(motion, x, inputs.u, inputs.t, inputs.dt), _noise(motion, x, inputs, inputs.t)]
+        t, dt = jnp.asarray(inputs.t), jnp.asarray(inputs.dt)
+        return [softened_drift(motion, x, inputs.u, t, dt), _noise(motion, x, inputs, t)]
     step = motion.inner if isinstance(motion, Repeated) else motion
     return jax.tree.leaves(step.law(x, inputs._replace(jumps=None)))
 
@@ -170,7 +171,7 @@ def _noise(sde: Transition, x: Array, inputs: Inputs, t: Array) -> Array:
 def _time_constants(sde: Transition, masses: Masses, inputs: Inputs, t: Array, resolution: Resolution) -> Array:
     """How many the gap lasts, by slopes across the distance that one step's noise goes. So a switch has a slope."""
     size = masses.points.shape[-1]
-    masses = take(masses, (slice(1, None, _STRIDE[size]),) * size)
+    masses = jax.tree.map(lambda leaf: leaf[(np.s_[:: _STRIDE[size]],) * size], masses)
     states, weights = masses.states, jax.nn.softmax(masses.log_masses.reshape(-1))
     field = field_of(sde)
     least = _LEAST_TIME_CONSTANTS[size] * (1 if field and field.is_autonomous else _MORE_IF_TIME_VARYING)

@@ -190,7 +190,9 @@ class _Gaussians(Spread):
         return lax.cond(anywhere((correlations != 0).any()), jax.checkpoint(correlated), jax.checkpoint(uncorrelated))
 
     def _entry(self, k: int) -> "_Gaussians":
-        centres, widths, blur, variances = (x[:, k, None] for x in (self.centres, self.widths, self.blur, self.variances))
+        centres, widths, blur, variances = (
+            x[:, k, None] for x in (self.centres, self.widths, self.blur, self.variances)
+        )
         return _Gaussians(self.log_masses, centres, widths, blur, self.domain, variances, None)
 
     def restored(self, masses: Masses, axes: Axes) -> Masses:
@@ -218,7 +220,9 @@ def _tilted(masses: Masses, mean: Array, is_free: Array) -> Masses:
     offsets = jnp.where(is_free, masses.states - mean, numbers)
     slopes = (weights * offsets.T) @ numbers
     tilt = jnp.linalg.solve(slopes + _RIDGE * jnp.diag(diagonal(slopes) + _TINY), -weights @ offsets)
-    return masses._replace(log_masses=masses.log_masses + (numbers @ jnp.clip(tilt, -_MOST_TILT, _MOST_TILT)).reshape(shape))
+    return masses._replace(
+        log_masses=masses.log_masses + (numbers @ jnp.clip(tilt, -_MOST_TILT, _MOST_TILT)).reshape(shape)
+    )
 
 
 class _Laws(Spread):

@@ -25,6 +25,10 @@ DOUBLE = np.dtype(np.float64)
 POINTER = np.dtype(object)
 
 
+class NotInLanesError(Exception):
+    """A program cannot run with a member in each lane, as when it needs memory of its own."""
+
+
 @functools.cache
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> str:
     """The type's name in LLVM's text."""
@@ -78,6 +82,8 @@ class Scalar:
             return self
         if self.value is not None:
             return self.code.constant(self.value, self.dtype, lanes)
+        if self.lanes > 1:
+            raise NotInLanesError
         vector = llvm_type(self.dtype, lanes)
         text = (
             f"{{r}}.0 = insertelement {vector} poison, {self.type} {{0}}, i32 0\n"
@@ -263,7 +269,9 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
         # LLVM would saturate a vector one lane at a time.
         inside = instruction(None, f"fptosi $ {{0}} to {target}", x, dtype=dtype)
         ends = np.iinfo(dtype)
-        beyond = select(compare("gt", x, 0), inside.like(ends.max), select(compare("lt", x, 0), inside.like(ends.min), 0))
+        beyond = select(
+            compare("gt", x, 0), inside.like(ends.max), select(compare("lt", x, 0), inside.like(ends.min), 0)
+        )
         return select(compare("lt", abs(x), -float(ends.min)), inside, beyond)
     if source.kind == "f" and dtype.kind != "f":
         function = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{_suffix(dtype, x.lanes)}"

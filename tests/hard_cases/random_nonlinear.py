@@ -13,7 +13,7 @@ from tests.hard_cases.beyond_one_gaussian import Case, normal, particle_filter, 
 from tests.oracles import grids
 
 LENGTH = 50
-# From this seed on come the kinds that are usually given to a Gaussian filter without a thought.
+# From this seed on come the kinds for which the default tests its Gaussians loosely, or not at all.
 FIRST_NEAR_GAUSSIAN = 200
 MAPS = {
     "linear": lambda xp, x, a: 0.9 * a * x,
@@ -183,7 +183,7 @@ def _two_states(rng, a, q, r):
     )
 
     def reference():
-        axes = 5 * np.sinh(np.linspace(-1.7, 1.7, 260)), 2 * np.sinh(np.linspace(-2.3, 2.3, 90))
+        axes = 5 * np.sinh(np.linspace(-2.6, 2.6, 200)), 2 * np.sinh(np.linspace(-3.3, 3.3, 70))
         steps = [lambda new, *old, k=k: noise[1](means(np, *old)[k], q).pdf(new) for k in range(2)]
         likelihood = lambda value, x, _: _density(sensor[1](x, r), value)  # noqa: E731
         return grids.on_a_plane(*axes, lambda first, second: normal(first) * normal(second), steps, likelihood, y)[0]

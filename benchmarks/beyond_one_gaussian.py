@@ -42,7 +42,7 @@ def fitted(case, handler):
         dsx.sample("y", case.build(multiple), obs_times=case.times, obs_values=case.y)
 
     start = time.process_time()
-    estimate = dsx.fit(handler(model), progress_bar=False)
+    estimate = dsx.fit(handler(model), init_values={"multiple": 1.2}, progress_bar=False)
     found, error = estimate.params["multiple"], estimate.standard_errors["multiple"]
     return f"{found:.2f} ± {error:.2f} | {time.process_time() - start:.0f} s"
 

@@ -33,10 +33,11 @@ from dynx.engine.context import no_handlers
 from dynx.engine.problem import PerSeries, Problem, Run
 from dynx.engine.query_call import query
 from dynx.filters.ensemble import EnKFConfig
+from dynx.filters.gaussian.giving_way import state_for
 from dynx.filters.particle import PFConfig
 from dynx.filters.paths.sampled import SampledPath
 from dynx.filters.protocol import FilterConfig
-from dynx.filters.selection import choose_filter
+from dynx.filters.selection import choose_filter, name_of
 from dynx.models.dynamical import BatchedModel, DynamicalModel
 from dynx.results.description import Description
 from dynx.results.estimates import Labels
@@ -157,11 +158,12 @@ def _assemble(site: Site, given: _Given) -> Assembled | None:
         method, config = _choose(site, model, system)
         if isinstance(config, SampledPath):
             config = config.replace(least_moves=moves_if_traced(site, t0, times, data.stepping, data.events))
+        data = data._replace(previous=state_for(config, data.previous))
         problem, forecast = _problems(site, plates, data, ranks, family, config)
         # A subsample has no fixed labels.
         series = (obs.series or events.labels) if plates.shape == plates.full_shape else None
         description = Description(
-            method=method,
+            label=method,
             is_smoother=bool(site.inference and site.inference.smooth),
             problem=problem,
             forecast=forecast,
@@ -286,8 +288,8 @@ def _choose(site: Site, model: DynamicalModel, system: System) -> tuple[str | No
         return None, None
     system = system.replace(diffuse=0) if site.previous else system
     config = choose_filter(path_config(site.inference.config, model, system), system)
-    method = site.inference.label or type(config).__name__
-    if site.previous and site.previous.method != method:
+    method = site.inference.label or name_of(config)
+    if site.previous and site.previous.label != method and site.previous.method != method:
         raise ValueError(
             f"previous was filtered by {site.previous.method}, and this handler uses {method}. "
             "Go on with the same method."

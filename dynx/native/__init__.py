@@ -12,5 +12,6 @@ a run of JAX equations becomes one function, which XLA calls through its foreign
 | `arrays`, `workspace`, `memory` | Small arrays as scalars, larger ones as loops over memory |
 | `scalars`, `code` | Arithmetic that folds constants, and the LLVM text that it leaves |
 | `members`, `lanes`, `threads` | One program for many particles: its primitive, its vector lanes, and the cores |
+| `deferred` | A call that is traced and compiled only if it runs |
 | `ffi` | Machine code, and XLA's way of calling it |
 """

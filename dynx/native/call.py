@@ -56,8 +56,11 @@ def native(function: Callable[..., Result], *args: object) -> Result:
         return function(*args)
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
     pruned, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    outputs = jaxpr_as_fun(_with_calls(ClosedJaxpr(pruned, closed.consts)))(*jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(result), outputs)
+    run = jaxpr_as_fun(_with_calls(ClosedJaxpr(pruned, closed.consts)))
+    if any(eqn.primitive.name == "deferred" for eqn in _walk(pruned.eqns, set())):
+        # Its branch is left to XLA, which under `vmap` would take it for every member.
+        run = jax.custom_batching.sequential_vmap(run)
+    return jax.tree.unflatten(jax.tree.structure(result), run(*jax.tree.leaves(args)))
 
 
 def _inner_programs(eqn: JaxprEqn) -> list[AnyJaxpr]:
@@ -118,6 +121,11 @@ def _is_taken(eqn: JaxprEqn) -> bool:
     return all(map(_has_rule, _walk([eqn], set())))
 
 
+def takes_all(program: ClosedJaxpr) -> bool:
+    """Whether the back end is in use, and has a rule for all of a program."""
+    return _is_in_use() and all(map(_has_rule, _walk(program.eqns, set())))
+
+
 def _pays(eqns: Sequence[JaxprEqn]) -> bool:
     every = list(_walk(eqns, set()))
     # A call would gather sharded arrays on one device, which only a loop repays.
@@ -166,13 +174,14 @@ def _as_call(whole: Jaxpr, eqns: list[JaxprEqn], needed: set[Var], known: dict[V
     return eqns[0].replace(primitive=_native_call, invars=[*inputs], outvars=outputs, params=params)
 
 
-def _call_target(target: ffi.Target, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
-    types = [jax.ShapeDtypeStruct(*ArrayType.of(var)) for var in jaxpr.jaxpr.outvars]
+def call_target(target: ffi.Target, outputs: Sequence[Any], *args: Array) -> list[Array]:
+    """Run machine code whose results have the abstract values `outputs`."""
+    types = [jax.ShapeDtypeStruct(*ArrayType.of(Var(aval))) for aval in outputs]
     call = jax.ffi.ffi_call(target.name, [*types, jax.ShapeDtypeStruct((target.scratch_bytes,), np.uint8)])
     results = call(*(join_words(jax.random.key_data(x)) if is_key(x.dtype) else x for x in args))
     return [
         jax.random.wrap_key_data(split_word(x), impl="threefry2x32") if is_key(aval.dtype) else x
-        for x, aval in zip(results, jaxpr.out_avals, strict=False)
+        for x, aval in zip(results, outputs, strict=False)
     ]
 
 
@@ -191,14 +200,20 @@ def _lower(context: mlir.LoweringRuleContext, *args: ir.Value, jaxpr: ClosedJaxp
                 _targets[jaxpr] = None
         if (target := _targets[jaxpr]) is None:
             return _lower_by_xla(context, *args, jaxpr=jaxpr)
-        return mlir.lower_fun(lambda *args: _call_target(target, jaxpr, *args))(context, *args)
+        return mlir.lower_fun(lambda *args: call_target(target, jaxpr.out_avals, *args))(context, *args)
 
 
 def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr) -> tuple[list[Array], list[int]]:
+    return in_turn(lambda *own: _native_call.bind(*own, jaxpr=jaxpr), args, axes)
+
+
+def in_turn(
+    function: Callable[..., list[Array]], args: Sequence[Array], axes: Sequence[int | None]
+) -> tuple[list[Array], list[int]]:
     """One member after another, by the same machine code. Each then takes only its own branches and steps."""
     batched = {i: jnp.moveaxis(args[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
     with jax.enable_x64(True):
-        outputs = lax.map(lambda own: _native_call.bind(*(dict(enumerate(args)) | own).values(), jaxpr=jaxpr), batched)
+        outputs = lax.map(lambda own: function(*(dict(enumerate(args)) | own).values()), batched)
     return outputs, [0] * len(outputs)
 
 

@@ -6,12 +6,15 @@ The offsets are those of `xla/ffi/api/c_api.h`, which comes with jaxlib.
 import ctypes
 import functools
 import hashlib
+import math
 import mmap
 import re
 import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -69,6 +72,17 @@ _ADVICE = """  %start = ptrtoint ptr %scratch to i64
   %first_page = and i64 %within, -{page}
   call i32 @madvise(i64 %first_page, i64 {size}, i32 {kind})
 """
+_CALLBACK = """
+define internal void @body(ptr %frame) nounwind {{
+  %callback = inttoptr i64 {address} to ptr
+  call void %callback(ptr %frame)
+  ret void
+}}
+"""
+# A function of XLA's call frame, and the alignment in bytes that XLA gives a buffer.
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_size_t)
+_ALIGNMENT = 64
+_callbacks: list[Any] = []
 _LOCK = threading.Lock()
 _registered: set[str] = set()
 
@@ -166,3 +180,37 @@ def _register(name: str, text: str) -> None:
     *_, linker = _back_end()
     handler = ctypes.c_void_p(linker.get_function_address(name))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+def compile_on_demand(compile_now: Callable[[], Target | None], results: Sequence[ArrayType]) -> Target:
+    """A target that calls `compile_now` when it first runs, and is that target from then on. `None` gives NaN."""
+
+    @functools.cache
+    def compiled() -> tuple[Callable[[int], None], int] | None:
+        # XLA's threads have too small a stack for tracing.
+        with ThreadPoolExecutor(1) as thread:
+            target = thread.submit(compile_now).result()
+        with _LOCK:
+            return target and (_ENTRY(_back_end()[2].get_function_address(target.name)), target.scratch_bytes)
+
+    def run(frame: int) -> None:
+        buffers = ctypes.c_void_p.from_address(frame + _FRAME_RESULTS).value
+        assert buffers is not None
+        pointers = (ctypes.c_size_t * (len(results) + 1)).from_address(buffers)
+        *data, scratch = (ctypes.c_size_t.from_address(buffer + _BUFFER_DATA) for buffer in pointers)
+        # An error here cannot reach the caller. All bits set is a NaN, which can.
+        for at, (shape, dtype) in zip(data, results, strict=True):
+            ctypes.memset(at.value, 0xFF, math.prod(shape) * np.dtype(dtype).itemsize)
+        if found := compiled():
+            # XLA was not told how much scratch memory the code needs.
+            function, size = found
+            memory, given = np.empty(size + _ALIGNMENT, np.uint8), scratch.value
+            scratch.value = -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+            function(frame)
+            scratch.value = given
+
+    with _LOCK:
+        name = f"dynx_on_demand_{len(_callbacks)}"
+        _callbacks.append(_ENTRY(run))
+        _register(name, _CALLBACK.format(address=ctypes.cast(_callbacks[-1], ctypes.c_void_p).value))
+    return Target(name, 1)

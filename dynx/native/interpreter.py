@@ -331,6 +331,12 @@ def _cond(call: Call) -> list[Array]:
     return list(map(result, call.results))
 
 
+def _platform_index(call: Call) -> list[Array]:
+    """The CPU's branch of `lax.platform_dependent`, which `jnp.diagonal` calls."""
+    index = next(i for i, names in enumerate(call["platforms"]) if names is None or "cpu" in names)
+    return [call.space.constant(np.asarray(index, call.dtype))]
+
+
 def _linear_solve(call: Call) -> list[Array]:
     counts = call["const_lengths"]
     first = counts.matvec + counts.vecmat
@@ -339,4 +345,10 @@ def _linear_solve(call: Call) -> list[Array]:
 
 
 RULES: dict[str, Rule] = shapes.RULES | sums.RULES
-RULES |= {"scan": _scan, "while": _while, "cond": _cond, "custom_linear_solve": _linear_solve}
+RULES |= {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "custom_linear_solve": _linear_solve,
+    "platform_index": _platform_index,
+}

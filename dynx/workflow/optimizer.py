@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# From a point to the value and the gradient there.
+Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
 # L-BFGS goes on until its relative gain is near rounding error.
 _LBFGS_OPTIONS = {"ftol": 1e-13, "maxiter": 5000}
 # Limits on the work of the Newton steps, and of the search along each.
@@ -28,6 +31,12 @@ _LEAST_CURVATURE = 1e-6
 # 1e-5 of one, and a point that is further than a tenth of one is refused.
 _CONVERGED_DECREMENT = 1e-10
 _LARGEST_DECREMENT = 1e-2
+# A grid or a solver that places its own points leaves small jumps in the value. Those in this range count as such.
+_LEAST_JUMP = 1e-5
+_LARGEST_JUMP = 0.1
+# A difference then spans this many times the distance over which the curvature adds one jump, up to a limit in units.
+_ROUGH_DIFFERENCE = 10
+_LONGEST_DIFFERENCE_STEP = 0.3
 
 
 class Minimum(NamedTuple):
@@ -42,6 +51,30 @@ class Minimum(NamedTuple):
     point: np.ndarray
     axes: np.ndarray
     stds: np.ndarray
+
+
+class _StalledError(Exception):
+    """The steps gain less than the value jumps."""
+
+    def __init__(self, point: np.ndarray, jump: float) -> None:
+        self.point, self.jump = point, jump
+
+
+def _until_stalled(objective: Objective) -> Objective:
+    """`objective`, which raises once its gradients cannot explain the change in its value from one call to the next."""
+    calls: list[tuple[float, np.ndarray, np.ndarray]] = []
+
+    def watched(x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(x)
+        if calls:
+            before, start, slope = calls[-1]
+            changes = np.array([slope, gradient]) @ (x - start)
+            if max(_LEAST_JUMP, *abs(changes)) < (jump := abs(value - before - changes.mean())) < _LARGEST_JUMP:
+                raise _StalledError(min(calls, key=lambda call: call[0])[1], jump)
+        calls[:] = *sorted(calls, key=lambda call: call[0])[:1], (value, x.copy(), gradient)
+        return value, gradient
+
+    return watched
 
 
 def central_differences(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -70,21 +103,30 @@ def minimize(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], x: np.
         value, gradient = objective(x)
         return (value, gradient) if np.isfinite(value + gradient.sum()) else (first + abs(first) + 1, np.zeros_like(x))
 
-    x = scipy.optimize.minimize(bounded, x, jac=True, method="L-BFGS-B", options=_LBFGS_OPTIONS).x
+    try:
+        x = scipy.optimize.minimize(_until_stalled(bounded), x, jac=True, method="L-BFGS-B", options=_LBFGS_OPTIONS).x
+        jump = 0.0
+    except _StalledError as stalled:
+        x, jump = stalled.point, stalled.jump
+    span = np.clip(_ROUGH_DIFFERENCE * jump**0.5, _DIFFERENCE_STEP, _LONGEST_DIFFERENCE_STEP)
     units = _FIRST_UNIT * np.maximum(abs(x), 1.0)
     for _ in range(_MOST_NEWTON_STEPS):
         value, gradient = objective(x)
-        hessian = central_differences(gradient_at, x, _DIFFERENCE_STEP * units)
-        units = 1 / np.sqrt(np.maximum(abs(np.diag(hessian)), _TINY))
+        hessian = central_differences(gradient_at, x, span * units)
+        used, units = units, 1 / np.sqrt(np.maximum(abs(np.diag(hessian)), _TINY))
         units = np.minimum(units, _LARGEST_UNIT * np.maximum(abs(x), 1.0))
         curvature, axes = np.linalg.eigh((hessian + hessian.T) / 2 * np.outer(units, units))
         axes = units[:, None] * axes
         # With the curvature's absolute value, the step goes downhill at a saddle too.
         step = -axes @ (gradient @ axes / np.maximum(abs(curvature), _LEAST_CURVATURE))
         decrement = -gradient @ step
+        # Among jumps, only a difference of about the right length tells the curvature.
+        is_settled = not jump or np.allclose(np.log2(units), np.log2(used), atol=1)
+        if is_settled and decrement < np.clip(jump, _CONVERGED_DECREMENT, _LARGEST_DECREMENT):
+            break
         trials = step / 2.0 ** np.arange(_MOST_HALVINGS)[:, None]
-        better = next((trial for trial in trials if value_at(x + trial) < value), None)
-        if decrement < _CONVERGED_DECREMENT or better is None:
+        better = next((trial for trial in trials if value_at(x + trial) < value + jump), None)
+        if better is None:
             break
         x = x + better
     if not decrement < _LARGEST_DECREMENT:

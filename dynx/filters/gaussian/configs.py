@@ -5,7 +5,7 @@ from jax import Array, lax
 from dynx.checks import check_count
 from dynx.filters.gaussian import iterated
 from dynx.filters.gaussian.chain import GaussianChain
-from dynx.filters.gaussian.giving_way import GivingWay
+from dynx.filters.gaussian.filter import GaussianFilter
 from dynx.filters.gaussian.relinearizing import Relinearizing
 from dynx.filters.protocol import FilterConfig, Keep, Kept, refuse_special_states
 from dynx.gaussian.algebra import Gaussian
@@ -15,7 +15,7 @@ from dynx.system.series import Series, Step, previous_row
 from dynx.system.system import System
 
 
-class ApproximateFilter(GivingWay):
+class ApproximateFilter(GaussianFilter):
     """A Gaussian filter for any model."""
 
     def prepare(self, system: System) -> FilterConfig:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
@@ -152,8 +153,10 @@ class Checker:
         self._points = functools.cache(population.points)
         self._log_density = functools.cache(lambda row: population.moved(row, self._points()[row]).log_density)
 
-    def run(self) -> Check:
-        """The verdict. It raises a `ValueError` if the error is real, and past repair."""
+    def run(self) -> Check | None:
+        """The verdict; `None` if the grid gave the numbers. A real error that is past repair raises a `ValueError`."""
+        if self._is_all_by_grid():
+            return None
         noisy: list[tuple[Reference, _Sample]] = []
         repair = None
         for reference, sample in self._first_samples():
@@ -178,6 +181,17 @@ class Checker:
         if repair is not None:
             raise self._refusal(repair.spread, repair.weights)
         return self._from_noisy(noisy)
+
+    def _is_all_by_grid(self) -> bool:
+        if not all(result.problem.config.may_give_way for result in self._sites.values()):
+            return False
+
+        @jax.jit
+        def by_grid(draw: dict[str, Array]) -> Array:
+            results = series_results(self._population.trace(draw))
+            return jnp.stack([results[name].used_grid.all() for name in self._sites]).all()
+
+        return all(by_grid(self._population.draw(int(row)).draw) for row in self._order[:_FIRST_DRAWS])
 
     def log_densities(self, reference: Reference, points: np.ndarray) -> np.ndarray:
         """Estimates of the true log density at other `points`, no more of them than there are draws."""

@@ -33,7 +33,7 @@ class Densities(NamedTuple):
 class CheckedOptimum(NamedTuple):
     """The check's verdict, the optimum after any correction, and the log-likelihood's error that was taken out."""
 
-    verdict: str
+    verdict: str | None
     minimum: Minimum
     error: float
 
@@ -90,8 +90,8 @@ def checked_optimum(
     population = _AroundOptimum(minimum.point, loading, trace_at, densities)
     checker = Checker(population, sites, jax.random.key(0), bar)
     check = checker.run()
-    if check.verdict != "corrected":
-        return CheckedOptimum(check.verdict, minimum, 0.0)
+    if check is None or check.verdict != "corrected":
+        return CheckedOptimum(check.verdict if check else None, minimum, 0.0)
 
     # What the correction changes in the draws' moments is free of most of the draws' own noise.
     shares = check.weights.shares

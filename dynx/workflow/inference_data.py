@@ -169,7 +169,7 @@ def to_arviz(
         rows = np.arange(len(keys))
         if sites:
             check = Checker(SampledPopulation(bound, draws, outcomes, sites, key), sites, check_key, bar).run()
-            if check.verdict == "corrected":
+            if check and check.verdict == "corrected":
                 chosen = check.weights.resample(check.rows, len(rows), float(jax.random.uniform(offset_key)))
                 rows = check.rows[chosen]
                 bar.reset()

@@ -21,13 +21,13 @@ def continuous_step(drift, W):
 
 
 def spread_step(drift, W):
-    """`continuous_step` for a `drift(mean, cov)` that reads the state's covariance. It takes that at the start too."""
+    """`continuous_step` for a `drift(mean, cov)` that reads the state's covariance. Its slope is that at no spread."""
 
     def step(mean, t0, t1, start_cov):
         def rates(t, flat):
             mean, slope, cov = np.split(flat.reshape(-1, len(W)), [1, 1 + len(W)])
             whole = slope @ start_cov @ slope.T + cov
-            J = jacobian(lambda x: drift(x, whole), mean[0])
+            J = jacobian(lambda x: drift(x, 0 * whole), mean[0])
             return np.vstack([drift(mean[0], whole), J @ slope, J @ cov + cov @ J.T + W]).ravel()
 
         start = np.vstack([mean, np.eye(len(W)), 0 * W]).ravel()

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from dynx.filters.gaussian.giving_way import GivingWay
 from dynx.filters.particle import PFConfig
 from dynx.results.result import Result
 from dynx.workflow.error_spread import Spread
@@ -183,7 +184,7 @@ class Checker:
         return self._from_noisy(noisy)
 
     def _is_all_by_grid(self) -> bool:
-        if not all(result.problem.config.may_give_way for result in self._sites.values()):
+        if not all(isinstance(result.problem.config, GivingWay) for result in self._sites.values()):
             return False
 
         @jax.jit

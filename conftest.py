@@ -1,5 +1,6 @@
 """Settings for all tests, doctests included."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,8 @@ for name, value in SETTINGS.items():
 os.environ["MPLBACKEND"] = "Agg"
 # Each core already has a test of its own, so more threads only add work.
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
+# Tracing makes millions of objects, and JAX's caches keep so many that a full collection takes seconds.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,11 @@ mcmc = MCMC(NUTS(model, init_strategy=start), num_warmup=draws // 2, num_samples
 mcmc.run(keys[1], log_counts)
 
 by_svi = guide.sample_posterior(keys[2], fitted.params, sample_shape=(draws,))
-fits = {"NUTS": dsx.to_arviz(mcmc, model, log_counts), "SVI": dsx.to_arviz(by_svi, model, log_counts)}
+# The filter is biased here by about half a standard deviation, and correcting that takes longer than a quick run.
+fits = {
+    name: dsx.to_arviz(source, model, log_counts, correct=not is_quick)
+    for name, source in {"NUTS": mcmc, "SVI": by_svi}.items()
+}
 figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(9, 6), layout="constrained")
 dsx.plot.forecast(fits["NUTS"], ax=top, names="log infected").set(title="COVID-19 in Germany")
 monthly = {}

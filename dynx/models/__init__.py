@@ -1,7 +1,7 @@
 """What a scientist declares: states, evolutions, observations and priors."""
 
 from dynx.models.arima import ARIMA, VectorAutoregression
-from dynx.models.components import Autoregression, Cycle, Level, Regression, Seasonal, Trend, structural
+from dynx.models.components import Autoregression, Cycle, Level, Regression, Seasonal, Trend
 from dynx.models.dynamical import DynamicalModel, MarkovRegimes, batched
 from dynx.models.evolutions import ContinuousTimeStateEvolution, DiscreteTimeStateEvolution, SecondOrderStateEvolution
 from dynx.models.exact_observation import DiracDeltaObservation
@@ -19,6 +19,7 @@ from dynx.models.multivariate import Correlated, Factors
 from dynx.models.priors import IntegratedWiener, Matern, Periodic
 from dynx.models.reactions import ReactionStateEvolution
 from dynx.models.starts import Diffuse, Stationary, SteadyState
+from dynx.models.structural_model import structural
 from dynx.models.triggers import Trigger
 
 __all__ = [

@@ -109,12 +109,12 @@ def test_data_that_are_not_gaussian_against_a_grid(name):
     )
 
 
-def test_quadrature_finds_data_far_sharper_than_the_prediction():
+@pytest.mark.parametrize("config", [dsx.QuadratureConfig(), None], ids=["quadrature", "default"])
+def test_data_far_sharper_than_the_prediction_are_found(config):
     dynamics = dsx.DynamicalModel(
         dist.Normal(0.0, 1e3), lambda x, u, t, t_next: dist.Normal(x), lambda x, u, t: dist.Laplace(x, 1e-3)
     )
-    result = run(dynamics, [12_000.0], dsx.Filter())
-    assert result.method == "QuadratureConfig"
+    result = run(dynamics, [12_000.0], dsx.Filter(config))
     assert abs(result.log_likelihood - stats.norm.logpdf(12_000, 0, 1e3)) < 0.02
     close(result.filtered.std / (2**0.5 * 1e-3), [[1]], 0.05)
 

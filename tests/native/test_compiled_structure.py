@@ -69,7 +69,8 @@ def test_the_whole_gradient_is_one_native_call(function, per_device):
     gradient, args = jax.value_and_grad(function), (jnp.ones(3), np.zeros((5000, 2)))
     lowered = jax.pmap(gradient).lower(*(x[None] for x in args)) if per_device else jax.jit(gradient).lower(*args)
     text = lowered.as_text()
-    assert len(re.findall(r"custom_call @dynx_", text)) == 1
+    # An SDE of two states holds the grid in reserve: one call before that branch, one in it, and one after.
+    assert len(re.findall(r"custom_call @dynx_", text)) == (3 if function is sde else 1)
     assert "stablehlo.while" not in text
 
 

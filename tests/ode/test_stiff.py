@@ -161,7 +161,8 @@ def test_the_band_and_the_draws_cover_the_error():
 
 
 @pytest.mark.parametrize("forced", [False, True], ids=["alone", "beside a force"])
-def test_an_uncertain_start_has_the_extended_kalman_filters_likelihood(forced):
+def test_an_uncertain_start_has_the_extended_kalman_filters_likelihood(forced, monkeypatch):
+    monkeypatch.setattr("dynx.filters.gaussian.relinearizing._MOST_PASSES", 1)  # as the EKF takes
     case, start, std = case_of("enzyme"), np.array([5, 1, 0.1]), np.array([0.5, 0.2, 0.02])
 
     def exact(p):

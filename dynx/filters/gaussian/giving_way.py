@@ -1,5 +1,6 @@
 """A Gaussian filter that tests whether one Gaussian is enough for a series, and else gives way to a grid."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ _MOST_MISFIT = 0.01
 _MOST_MISFIT_PER_ROW = 5e-4
 # Of 30 random oscillators, those with up to 1.2 for each row were right, and one with 6.6 was not.
 _GROSS_MISFIT_PER_ROW = 3.0
+# That is read in about this many rows, which keeps its cost out of sight.
+_SAMPLED_ROWS = 32
 
 
 class Ends(NamedTuple):
@@ -68,11 +71,13 @@ class GivingWay(FilterConfig[Gaussian]):
     def _tested(self, system: System, series: Series) -> tuple[Gaussian, Array, Array]:
         """The last Gaussian, each row's log density, and whether to trust them."""
 
-        def row(state: Gaussian, step: Step) -> tuple[Gaussian, tuple[Array, Array]]:
+        def row(state: Gaussian, step: Step, weight: Array | None) -> tuple[Gaussian, tuple[Array, Array]]:
             updated, (predicted, term) = self.row(system, state, step, lambda predicted, _, term: (predicted, term))
-            return updated, (term, misfit(*lax.stop_gradient((system, step, state, predicted, updated, term))))
+            own = functools.partial(misfit, *lax.stop_gradient((system, step, state, predicted, updated, term)))
+            return updated, (term, own() if weight is None else weight * lax.cond(weight > 0, own, lambda: 0.0))
 
-        last, kept = series.scan(row, self.start(system, series))
+        weights = _sampled_rows(series) if is_oscillator(system) else None
+        last, kept = series.scan(row, self.start(system, series), weights)
         terms, misfits = kept
         per_row = _GROSS_MISFIT_PER_ROW if is_oscillator(system) else _MOST_MISFIT_PER_ROW
         is_enough = (misfits.sum() <= _MOST_MISFIT + per_row * series.length) & jnp.isfinite(terms).all()
@@ -129,6 +134,14 @@ class GivingWay(FilterConfig[Gaussian]):
 
     def explain_failure(self, system: System, when: str) -> str:
         return f"One Gaussian is not enough for these data. {GridConfig().explain_failure(system, when)}"
+
+
+def _sampled_rows(series: Series) -> Array:
+    """How many rows each one's misfit stands for. A gross misfit shows in a sample, unless it is a long gap's."""
+    stride = max(series.length // _SAMPLED_ROWS, 1)
+    gaps = lax.stop_gradient(jnp.where(series.rows.moves, series.rows.move.dt, 0.0))
+    is_long = gaps * series.rows.moves.sum() > 2 * gaps.sum()
+    return jnp.where(is_long, 1.0, stride * (jnp.arange(series.length) % stride == stride - 1))
 
 
 def _for_grid(grid: GridConfig, system: System, series: Series) -> Series:

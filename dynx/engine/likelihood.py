@@ -13,6 +13,7 @@ from dynx.engine.problem import Problem
 from dynx.runtime.double_call import detached
 from dynx.runtime.forward_mode import reverse_mode
 from dynx.runtime.precision import Precision
+from dynx.runtime.whole_gradient import value_and_gradient
 from dynx.staging.leaves import is_perturbed, partition
 
 
@@ -34,10 +35,8 @@ class _ValueAndGradient:
 
     def __call__(self, problem: Problem) -> tuple[Array, list[Array]]:
         def one(problem: Problem) -> tuple[Array, list[Array]]:
-            leaves, rebuild = partition(problem, self.chosen)
-            value, gradient = jax.value_and_grad(lambda leaves: _raw_log_likelihood(rebuild(leaves)))(leaves)
-            is_finite = jnp.isfinite(value)
-            return jnp.where(is_finite, value, -jnp.inf), [jnp.where(is_finite, g, 0.0) for g in gradient]
+            value, gradient = value_and_gradient(_raw_log_likelihood, problem, self.chosen)
+            return jnp.where(jnp.isfinite(value), value, -jnp.inf), gradient
 
         with reverse_mode():
             return map_series(problem, one)

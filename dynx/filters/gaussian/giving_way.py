@@ -18,6 +18,7 @@ from dynx.filters.posterior import Mixture
 from dynx.filters.protocol import FilterConfig, Keep, Kept
 from dynx.gaussian.algebra import Gaussian
 from dynx.runtime.loops import anywhere, or_else
+from dynx.runtime.whole_gradient import value_and_gradient, with_whole_gradient
 from dynx.system.series import Series, Step
 from dynx.system.system import System
 
@@ -108,7 +109,10 @@ class GivingWay(FilterConfig[Gaussian]):
         )
 
     def log_likelihood(self, system: System, series: Series) -> Array:
-        grid, total = in_reserve(system, series), self._terms_if_enough(system, series).sum()
+        # With the branch between them, the forward and backward passes would be two calls with a tape to hand over.
+        both = functools.partial(value_and_gradient, _total_if_enough)
+        total = with_whole_gradient(_total_if_enough, both, (self, system, series))
+        grid = in_reserve(system, series)
 
         def by_grid() -> Array:
             return grid.log_likelihood(system, _for_grid(grid, system, series))
@@ -134,6 +138,11 @@ class GivingWay(FilterConfig[Gaussian]):
 
     def explain_failure(self, system: System, when: str) -> str:
         return f"One Gaussian is not enough for these data. {GridConfig().explain_failure(system, when)}"
+
+
+def _total_if_enough(given: tuple[GivingWay, System, Series]) -> Array:
+    _, terms, is_enough = GivingWay._tested(*given)
+    return jnp.where(is_enough, terms.sum(), jnp.nan)
 
 
 def _sampled_rows(series: Series) -> Array:

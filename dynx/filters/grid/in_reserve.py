@@ -1,7 +1,5 @@
 """The grid that a Gaussian filter gives way to. Most series never need it, so it is compiled only when one does."""
 
-import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -22,7 +20,8 @@ from dynx.models.sensor_laws import joined
 from dynx.native.call import takes_all
 from dynx.native.deferred import deferred
 from dynx.runtime.double_call import own_settings
-from dynx.staging.leaves import is_perturbed, partition
+from dynx.runtime.whole_gradient import value_and_gradient, with_whole_gradient
+from dynx.staging.leaves import partition
 from dynx.system.series import Series
 from dynx.system.system import System
 
@@ -87,7 +86,7 @@ class _Deferred(GridConfig):
         return _later(GridConfig.log_likelihoods, _real(series.length), GridConfig(), system, series)
 
     def log_likelihood(self, system: System, series: Series) -> Array:
-        return _log_likelihood((system, series))
+        return with_whole_gradient(_later_value, _later_both, (system, series))
 
     def filtered(self, system: System, series: Series, before_update: bool = False) -> Mixture:
         like = self._mixtures(system, series)
@@ -125,19 +124,13 @@ def _value(given: tuple[System, Series]) -> Array:
 
 
 def _value_and_gradient(given: tuple[System, Series], chosen: tuple[bool, ...]) -> tuple[Array, list[Array]]:
-    leaves, rebuild = partition(given, chosen)
-    return jax.value_and_grad(lambda leaves: _value(rebuild(leaves)))(leaves)
+    return value_and_gradient(_value, given, chosen)
 
 
-@jax.custom_jvp
-def _log_likelihood(given: tuple[System, Series]) -> Array:
+def _later_value(given: tuple[System, Series]) -> Array:
     return _later(_value, _real(), given)
 
 
-@functools.partial(_log_likelihood.defjvp, symbolic_zeros=True)
-def _with_gradient(primals: tuple[tuple[System, Series]], tangents: tuple[object]) -> tuple[Array, Array]:
+def _later_both(given: tuple[System, Series], chosen: tuple[bool, ...]) -> tuple[Array, list[Array]]:
     """The gradient comes from the same call as the value, so that it too is deferred."""
-    chosen = tuple(map(is_perturbed, jax.tree.leaves(tangents)))
-    moves, _ = partition(tangents, chosen)
-    value, gradient = _later(_value_and_gradient, (_real(), moves), *primals, settings=(chosen,))
-    return value, sum(map(jnp.sum, map(operator.mul, gradient, moves)), jnp.zeros(()))
+    return _later(_value_and_gradient, (_real(), partition(given, chosen)[0]), given, settings=(chosen,))

@@ -22,7 +22,7 @@ def value_and_gradient(
     """`function(given)`, and its gradient in the `chosen` leaves. That is zero where the value is not finite."""
     leaves, rebuild = partition(given, chosen)
     value, gradient = jax.value_and_grad(lambda leaves: function(rebuild(leaves)))(leaves)
-    return value, [jnp.where(jnp.isfinite(value), part, 0.0) for part in gradient]
+    return value, [jnp.where(jnp.isfinite(value), part, 0.0).astype(part.dtype) for part in gradient]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -27,9 +27,8 @@ from dynx.staging.jaxprs import AnyJaxpr
 Result = TypeVar("Result")
 
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
-# Past these, BLAS and LAPACK are faster: the shortest side of a product or a factor, and a sort's length.
+# Past this, BLAS and LAPACK are faster: the shortest side of a product or a factor.
 _LARGEST_MATRIX = 128
-_LONGEST_SORT = 32
 # So is one product of this many multiply-adds, which XLA shares among the cores, unless it is too thin for that.
 _THREADED_PRODUCT = 2**25
 _THREADED_SIDE = 32
@@ -100,7 +99,8 @@ def _has_rule(eqn: JaxprEqn) -> bool:
     if name in ("cholesky", "triangular_solve", "lu", "qr"):
         return all(aval.size for aval in avals) and avals[0].shape[-1] <= _LARGEST_MATRIX
     if name == "sort":
-        return params["num_keys"] == 1 and avals[0].shape[params["dimension"]] <= _LONGEST_SORT
+        # A transposed solve sorts its pivots, and that must not cost a whole loop the back end.
+        return params["num_keys"] == 1 and avals[0].shape[params["dimension"]] <= _LARGEST_MATRIX
     if name in ("random_split", "random_bits"):
         return jax.config.jax_threefry_partitionable and params.get("num_streams", 1) == 1
     if name == "reshard":

@@ -41,6 +41,11 @@ def ode(p, y):
     return run(ode_model(p[1:], lambda x, u, t: p[0] * x * (1 - x[::-1])), y, dsx.ODEFilter()).log_likelihood
 
 
+def nine_states(p, y):
+    dynamics = ode_model(jnp.ones(9), lambda x, u, t: p[0] * x * (1 - x[::-1]), lambda x, u, t: dist.Normal(x[:2]))
+    return run(dynamics, y[:4], dsx.ODEFilter()).log_likelihood
+
+
 def counts(p, y):
     return run(ar1_model(lambda x, u, t: dist.NegativeBinomial2(jnp.exp(x), p[0])), y[:, 0]).log_likelihood
 
@@ -63,7 +68,7 @@ def force(p, y):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices have no back end of dynx's own")
-@pytest.mark.parametrize("function", [linear, complete, euler, ode, counts, sde, force, gaps])
+@pytest.mark.parametrize("function", [linear, complete, euler, ode, nine_states, counts, sde, force, gaps])
 @pytest.mark.parametrize("per_device", [False, True], ids=["alone", "as a parallel chain"])
 def test_the_whole_gradient_is_one_native_call(function, per_device):
     gradient, args = jax.value_and_grad(function), (jnp.ones(3), np.zeros((5000, 2)))

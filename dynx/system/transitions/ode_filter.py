@@ -34,6 +34,7 @@ from dynx.ode.powers import flat_at_zero
 from dynx.ode.prior import Interpolant
 from dynx.ode.solver import LoopState, Solver, explain_failure
 from dynx.ode.staged_equation import Arguments, StagedEquation
+from dynx.staging.degree import AFFINE
 from dynx.staging.staged import Staged, stage
 from dynx.system.series import Inputs
 from dynx.system.transitions.field import STATE, TIME, Field
@@ -283,7 +284,7 @@ class SolverEvolution(FlowEvolution):
             or declared.invariants
             or (isinstance(evolution, HeldEvolution) and any(evolution.in_state))
         )
-        shifts = any(prior.link for prior in declared.forces.values()) and not is_tied
+        shifts = not is_tied and any(stage(f.after_link, 0.0).degree(0) > AFFINE for f in declared.forces.values())
         flow = SolverFlow(
             field=field,
             solver=solver,

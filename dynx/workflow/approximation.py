@@ -30,6 +30,8 @@ FEWEST_DRAWS = 10
 # The error is first measured at this many draws. That doubles, up to the second number, while it is in doubt.
 _FIRST_DRAWS = 32
 _MOST_DRAWS = 256
+# If the grid serves this many, it is taken to serve the posterior. Each may cost seconds.
+_DRAWS_BY_GRID = 4
 # The particle filters to try in turn, by their size and whether they are guided. A guide can mislead.
 _FILTERS = ((64, True), (512, True), (512, False), (4096, True), (4096, False))
 # After the first, none is tried that would move its particles more often than this at one draw: about a second.
@@ -192,7 +194,7 @@ class Checker:
             results = series_results(self._population.trace(draw))
             return jnp.stack([results[name].used_grid.all() for name in self._sites]).all()
 
-        return all(by_grid(self._population.draw(int(row)).draw) for row in self._order[:_FIRST_DRAWS])
+        return all(by_grid(self._population.draw(int(row)).draw) for row in self._order[:_DRAWS_BY_GRID])
 
     def log_densities(self, reference: Reference, points: np.ndarray) -> np.ndarray:
         """Estimates of the true log density at other `points`, no more of them than there are draws."""

@@ -29,10 +29,14 @@ SOURCE = next((argument for argument in sys.argv[1:] if argument != "--quick"), 
 DRAWS = 30 if "--quick" in sys.argv else 2000
 BOYS = 763
 
-table = pd.read_csv(SOURCE)
+table = pd.read_csv(SOURCE, sep=None, engine="python", encoding="utf-8-sig").dropna(how="all")
+table = table.rename(columns=lambda name: name.strip().lower())
 if absent := {"date", "in_bed"} - set(table):
     sys.exit(f"{SOURCE} lacks the columns {sorted(absent)}. Put the header on its first line.")
-in_bed = table.set_index(pd.to_datetime(table["date"]))["in_bed"]
+dates = pd.to_datetime(table["date"].astype(str).str.strip(), format="ISO8601", errors="coerce")
+if dates.isna().any():
+    sys.exit(f"{SOURCE} has the date '{table['date'][dates.isna()].iloc[0]}'. Write dates as 1978-01-22.")
+in_bed = table.set_index(dates)["in_bed"].sort_index()
 
 
 def model():

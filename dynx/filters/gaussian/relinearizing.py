@@ -77,7 +77,10 @@ class Relinearizing(GaussianFilter):
             def again() -> _Pass:
                 new: _Pass = one_pass(last.next_centre)
                 # What is reported as predicted must not have seen the datum.
-                return new._replace(predicted=select(is_first, new.predicted, last.predicted))
+                new = new._replace(predicted=select(is_first, new.predicted, last.predicted))
+                # A step may overshoot to where the equation has no solution.
+                is_usable = is_first | jnp.isfinite(new.log_density + new.updated.mean.sum())
+                return select(is_usable, new, last._replace(goes_on=jnp.array(False)))
 
             return again() if is_noisy else lax.cond(anywhere(last.goes_on), again, lambda: last), None
 

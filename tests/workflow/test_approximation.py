@@ -124,11 +124,12 @@ def test_a_sound_posterior_is_left_untouched(x64):
     [
         lambda q: ar1_model(lambda x, u, t: dist.Normal(x, 0.5), 0.7, q),
         lambda q: ode_model(jnp.ones(1), lambda x, u, t: -q * x**2),
+        lambda q: ar1_model(lambda x, u, t: dist.Normal(x**2, 0.1), 0.7, q),
     ],
-    ids=["linear", "deterministic"],
+    ids=["linear", "deterministic", "gives way to the grid"],
 )
 def test_exact_methods_are_not_checked(build):
-    assert "approximation" not in dsx.to_arviz({"q": np.linspace(0.3, 0.7, 20)}, with_prior(build, PATH[:5]))
+    assert "approximation" not in dsx.to_arviz({"q": np.linspace(0.3, 0.7, 20)}, with_prior(build, 1 + PATH[:5]))
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.7, 2.0, 10.0])

@@ -8,7 +8,10 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/cholera.py
 
 # NumPyro orders its pytrees by hash, so a fixed seed lets the compilation cache hit.
-test: lint docs
+# Each example is a process of its own, which would otherwise compile dynx's source again.
+test: $(VENV)/.test $(VENV)/.docs
+	$(MAKE) -j2 lint docs
+	$(BIN)/python -m compileall -q dynx
 	PYTHONHASHSEED=0 $(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.test

@@ -55,14 +55,8 @@ class Stages(NamedTuple):
     @classmethod
     def of(cls, system: System, series: Series, refinement: int = 1) -> "Stages | None":
         """The stages, with `refinement` times the usual steps; `None` if the model's noise is not Gaussian."""
-        motions: list[Transition] = []
-
-        def set_aside(motion: Transition) -> Transition:
-            motions.append(motion)
-            return _Still()
-
-        rest = system.transition.with_motion(set_aside)
-        (motion,) = motions
+        motion = system.transition.motion
+        rest = system.transition.with_motion(lambda _: _Still())
         given = series.rows.move.jumps
         # A dose at steady state runs the motion within its jump.
         has_cycles = given is not None and given.events is not None and given.events.cycle is not None

@@ -20,7 +20,8 @@ from dynx.filters.gaussian.filter import GaussianFilter
 from dynx.gaussian.algebra import LOG_2PI
 from dynx.gaussian.factors import diagonal, invert, symmetrize
 from dynx.runtime.loops import or_else, take
-from dynx.staging.leaves import is_perturbed, partition
+from dynx.runtime.whole_gradient import with_whole_gradient
+from dynx.staging.leaves import partition
 from dynx.staging.staged import stage
 from dynx.system.series import Series, Step
 from dynx.system.system import System
@@ -168,28 +169,21 @@ def _backward(rows: LinearRows, kept: _Kept) -> tuple[Array, _Arguments]:
     return rounding, (r, (jnp.outer(r, r) - n) / 2, by_rows)
 
 
-def _value_and_gradient(mean: Array, cov: Array, rows: LinearRows) -> tuple[Array, _Arguments]:
+def _value_and_gradient(given: _Arguments, chosen: tuple[bool, ...]) -> tuple[Array, list[Array]]:
+    mean, cov, rows = given
     value, kept = _forward(mean, cov, rows)
     rounding, gradient = _backward(rows, kept)
-    return jnp.where(rounding < _MOST_ROUNDING, value, jnp.nan), gradient
+    value = jnp.where(rounding < _MOST_ROUNDING, value, jnp.nan)
+    return value, [jnp.where(jnp.isfinite(value), slope, 0.0) for slope in partition(gradient, chosen)[0]]
 
 
-@jax.custom_jvp
+def _value(given: _Arguments) -> Array:
+    return _value_and_gradient(given, ())[0]
+
+
 def plain_log_likelihood(mean: Array, cov: Array, rows: LinearRows) -> Array:
     """log p(y) from the start N(mean, cov). NaN, with a zero gradient, if it needs square-root factors."""
-    return _value_and_gradient(mean, cov, rows)[0]
-
-
-def _log_likelihood_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
-    value, gradient = _value_and_gradient(*primals)
-    change = jnp.zeros(())
-    for slope, tangent in zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents), strict=True):
-        if is_perturbed(tangent):
-            change += (jnp.where(jnp.isfinite(value), slope, 0.0) * tangent).sum()
-    return value, change
-
-
-plain_log_likelihood.defjvp(_log_likelihood_jvp, symbolic_zeros=True)
+    return with_whole_gradient(_value, _value_and_gradient, (mean, cov, rows))
 
 
 def applies(system: System, series: Series) -> bool:

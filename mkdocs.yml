@@ -21,12 +21,15 @@ nav:
   - Latent forces: latent-forces.md
   - ODE solvers: ode-solvers.md
   - Events and doses: events.md
-  - Control: control.md
   - Reactions: reactions.md
+  - Steps that draw: drawn-steps.md
+  - Sampling the path: paths.md
+  - Control: control.md
   - Tables and panels: data.md
   - Time series: time-series.md
   - Fitting: fitting.md
-  - Forecasts and checks: workflow.md
+  - Checking a fit: checking.md
+  - Forecasts and scores: workflow.md
   - Gallery: gallery.md
   - Mathematics and limits: mathematics.md
   - Performance: performance.md

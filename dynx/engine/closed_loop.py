@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from dynx.engine import signal_laws
 from dynx.filters.gaussian.filter import GaussianFilter
-from dynx.filters.grid.masses import without_nan_gradient
 from dynx.filters.posterior import Mixture
 from dynx.filters.protocol import FilterConfig
+from dynx.runtime.finite_gradient import without_nan_gradient
 from dynx.system.policy import Estimate, StagedPolicy
 from dynx.system.series import Inputs, Series, Step, previous_row
 from dynx.system.simulation import Trajectory, advance, draw_observation, draw_start, move_keys

@@ -154,19 +154,26 @@ def psd_factor(cov: Array) -> Array:
     """A square F with `F @ F.T == cov`, by pivoted Cholesky. Rounding below zero counts as zero."""
     if len(cov) == 1:
         return safe_sqrt(cov)
+    cov = symmetrize(cov)
     variance = diagonal(cov)
-    inverse_variance = lax.stop_gradient(jnp.where(variance > 0, 1 / variance, 0.0))
+    inverse_variance = lax.stop_gradient(jnp.where(variance > 0, 1 / variance, 0.0))[1:]
+
+    def scaled(column: Array, pivot: Array, is_dead: Array) -> Array:
+        return column * jnp.where(is_dead, 0.0, lax.rsqrt(jnp.where(is_dead, 1.0, pivot)))
 
     def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
         share = diagonal(rest) * inverse_variance
         # The natural order is kept where it is safe, so that draws are smooth in the parameters.
-        pick = jnp.arange(len(cov)) == jnp.argmax(share >= _SAFE_PIVOT * share.max())
+        pick = jnp.arange(len(rest)) == jnp.argmax(share >= _SAFE_PIVOT * share.max()) if len(rest) > 1 else True
         column = (rest * pick).sum(1)
-        dead = share.max() <= ROUNDING
-        column = column * jnp.where(dead, 0.0, lax.rsqrt(jnp.where(dead, 1.0, (column * pick).sum())))
+        column = scaled(column, (column * pick).sum(), share.max() <= ROUNDING)
         return rest - jnp.outer(column, column), column
 
-    return lax.scan(eliminate, symmetrize(cov), length=len(cov), unroll=len(cov) <= _UNROLLED_PIVOTS)[1].T
+    # The first entry is always a safe pivot. With no search for it, the compiler sees the zeros in its row.
+    first = scaled(cov[0], variance[0], variance[0] <= 0)
+    rest = (cov - jnp.outer(first, first))[1:, 1:]
+    others = lax.scan(eliminate, rest, length=len(rest), unroll=len(cov) <= _UNROLLED_PIVOTS)[1]
+    return jnp.vstack([first, jnp.pad(others, [(0, 0), (1, 0)])]).T
 
 
 @jax.jit

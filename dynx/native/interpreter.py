@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from dynx.native import elementwise, shapes, sums
@@ -18,8 +18,7 @@ from dynx.native.expansions import EXPANSIONS
 from dynx.native.rules import ArrayType, Call, Rule
 from dynx.native.scalars import BOOL, BYTE, INDEX, Scalar, convert, select, strict_product
 from dynx.native.workspace import Workspace
-
-Program = Jaxpr | ClosedJaxpr
+from dynx.staging.jaxprs import AnyJaxpr, scan_operands
 
 # The primitives that only call a program, and the parameter that holds it.
 CALLS = dict.fromkeys(("jit", "remat2", "native_call"), "jaxpr") | {
@@ -31,7 +30,7 @@ _COLUMN_BYTES = 8
 
 
 def run(
-    space: Workspace, program: Program, arguments: Sequence[Array], homes: Mapping[int, Buffer] = {}
+    space: Workspace, program: AnyJaxpr, arguments: Sequence[Array], homes: Mapping[int, Buffer] = {}
 ) -> list[Array]:
     """The program's results. Memory is freed, or changed in place, once its last reader is done.
 
@@ -199,20 +198,11 @@ def row_of(space: Workspace, array: Array, i: Scalar, loaded: dict[Column, Scala
     return space.in_memory(array).row(i)
 
 
-def scan_operands(call: Call) -> tuple[Sequence[Array], Sequence[Array], Sequence[Array]]:
-    """A scan's constants, the start of its state, and the arrays whose rows it takes."""
-    body = call["jaxpr"]
-    # JAX's versions name these counts differently, but an axis more always marks what is stacked.
-    carried = sum(len(a.shape) == b.ndim for a, b in zip(call.results, body.out_avals, strict=True))
-    first_row = sum(len(a.shape) == b.ndim for a, b in zip(call.arrays, body.in_avals, strict=True))
-    return call.arrays[: first_row - carried], call.arrays[first_row - carried : first_row], call.arrays[first_row:]
-
-
 def _scan(call: Call) -> list[Array]:
     space = call.space
     body = call["jaxpr"]
     length = call["length"]
-    constants, start, stacked = scan_operands(call)
+    constants, start, stacked = scan_operands(call.params, call.arrays)
     constants = [_invariant(space, array) for array in constants]
     carried = len(start)
     is_unrolled = call["unroll"] == 0 or max(call["unroll"], 1) >= length
@@ -310,7 +300,7 @@ def _cond(call: Call) -> list[Array]:
         return run(space, call["branches"][int(index.value)], operands)
     buffers: list[list[Buffer]] = []
 
-    def branch(program: Program) -> list[Scalar]:
+    def branch(program: AnyJaxpr) -> list[Scalar]:
         """The small results' scalars, then the large ones' addresses."""
         results = run(space, program, operands)
         large = [array for array in results if not is_small(array.shape)]

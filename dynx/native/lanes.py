@@ -19,7 +19,7 @@ from dynx.native import interpreter, sums, threads
 from dynx.native.arrays import Array, Buffer, Filled, Formula, Place, Shape, Small, is_small
 from dynx.native.code import Code, TooLargeError
 from dynx.native.expansions import IN_LANES
-from dynx.native.interpreter import Program, flatten, next_small
+from dynx.native.interpreter import flatten, next_small
 from dynx.native.rules import ArrayType, Call
 from dynx.native.scalars import (
     BOOL,
@@ -35,6 +35,7 @@ from dynx.native.scalars import (
 )
 from dynx.native.shapes import clamped
 from dynx.native.workspace import Workspace
+from dynx.staging.jaxprs import AnyJaxpr, scan_operands
 
 # Each value fills this many registers, whose work the processor overlaps.
 _REGISTERS = 2
@@ -88,7 +89,7 @@ def _varies(array: Array) -> bool:
     return isinstance(array, Small) and any(entry.lanes > 1 for entry in array.entries.flat)
 
 
-def _varying_results(program: Program, flags: Sequence[bool]) -> list[bool]:
+def _varying_results(program: AnyJaxpr, flags: Sequence[bool]) -> list[bool]:
     """Which results may differ between lanes, if the flagged arguments do."""
     jaxpr: Any = getattr(program, "jaxpr", program)
     varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
@@ -100,7 +101,7 @@ def _varying_results(program: Program, flags: Sequence[bool]) -> list[bool]:
     return [isinstance(atom, Var) and atom in varying for atom in jaxpr.outvars]
 
 
-def _varying_state(body: Program, before: Sequence[Array], start: Sequence[Array], *after: Array) -> list[bool]:
+def _varying_state(body: AnyJaxpr, before: Sequence[Array], start: Sequence[Array], *after: Array) -> list[bool]:
     """Which parts of a loop's state come to differ between lanes. Its body also takes arrays before and after them."""
     flags = list(map(_varies, start))
     while True:
@@ -155,7 +156,7 @@ def _while(call: Call) -> list[Array]:
 
 def _scan(call: Call) -> list[Array]:
     space = cast(_Lanes, call.space)
-    constants, start, stacked = interpreter.scan_operands(call)
+    constants, start, stacked = scan_operands(call.params, call.arrays)
     flags = _varying_state(call["jaxpr"], constants, start, *stacked)
     outputs = call.results[len(start) :]
     if not all(is_small(type.shape) for type in outputs):
@@ -190,7 +191,7 @@ def _cond(call: Call) -> list[Array]:
     code = space.code
     (index,), operands = flatten(space, call.arrays[:1]), call.arrays[1:]
 
-    def run(branch: Program, flags: Sequence[bool]) -> list[Scalar]:
+    def run(branch: AnyJaxpr, flags: Sequence[bool]) -> list[Scalar]:
         return flatten(space, space.spread(interpreter.run(space, branch, operands), flags))
 
     if index.lanes == 1:
@@ -201,7 +202,7 @@ def _cond(call: Call) -> list[Array]:
 
     everywhere = [True] * len(call.results)
 
-    def merged(branch: Program, takes: Scalar, others: list[Scalar]) -> list[Scalar]:
+    def merged(branch: AnyJaxpr, takes: Scalar, others: list[Scalar]) -> list[Scalar]:
         with space.only(takes):
             own = run(branch, everywhere)
         return [select(takes, new, old).spread(space.lanes) for new, old in zip(own, others, strict=True)]
@@ -259,7 +260,7 @@ def lane_count() -> int:
     return _REGISTERS * sums.register_lanes()
 
 
-def _task(code: Code, program: Program, shared: Sequence[Array], buffers: Sequence[Buffer], outputs: int) -> None:
+def _task(code: Code, program: AnyJaxpr, shared: Sequence[Array], buffers: Sequence[Buffer], outputs: int) -> None:
     """Write one task. The table in its first argument has the addresses of `buffers`.
 
     Those are the shared arrays in memory, then the members' arguments, then as many results as `outputs`.

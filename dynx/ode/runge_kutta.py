@@ -32,24 +32,30 @@ class Pair(NamedTuple):
     error_weights: np.ndarray
     error_order: int
 
-    def slopes(self, rates: Rates, y: Array, start: Array, h: Array, count: int, unroll: bool) -> Array:
-        """The first `count` stages' slopes, times the step."""
+    def _sums(self, rates: Rates, y: Array, start: Array, h: Array, outputs: np.ndarray, unroll: bool) -> list[Array]:
+        """For each row of `outputs`, the sum of the stages' slopes with those weights, times the step."""
+        count = outputs.shape[1]
+        table = np.vstack([self.stages[:count, :count], outputs])
+        # Each slope is added at once to all the sums that need it. They queue in the order of their use.
+        shares = np.array([np.pad(table[i + 1 :, i], (0, i)) for i in range(count)])
 
-        def stage(slopes: Array, i: Array) -> tuple[Array, None]:
-            weights = jnp.asarray(self.stages[:count, :count])[i]
-            slope = h * rates(start + h * weights.sum(), y + jnp.tensordot(weights, slopes, 1))
-            return lax.dynamic_update_index_in_dim(slopes, slope, i, 0), None
+        def stage(sums: list[Array], row: tuple[Array, list[Array]]) -> tuple[list[Array], None]:
+            time, own = row
+            slope = h * rates(start + h * time, y + sums[0])
+            later = [*sums[1:], jnp.zeros_like(y)]
+            return [total + share * slope for total, share in zip(later, own, strict=True)], None
 
-        return lax.scan(stage, jnp.zeros((count, *y.shape)), jnp.arange(count), unroll=unroll)[0]
+        rows = table[:count].sum(1), list(shares.T)
+        return lax.scan(stage, [jnp.zeros_like(y)] * shares.shape[1], rows, unroll=unroll)[0][: len(outputs)]
 
     def step(self, rates: Rates, y: Array, start: Array, h: Array, *, unroll: bool = False) -> Array:
         """The solution one step on. The last stage serves only the error estimate."""
-        return y + jnp.tensordot(self.weights, self.slopes(rates, y, start, h, len(self.weights), unroll), 1)
+        return y + self._sums(rates, y, start, h, self.weights[None], unroll)[0]
 
     def error(self, rates: Rates, y: Array, start: Array, h: Array, *, unroll: bool = False) -> tuple[Array, Array]:
         """The solution one step on, and its estimated error."""
-        slopes = self.slopes(rates, y, start, h, len(self.stages), unroll)
-        return y + jnp.tensordot(self.weights, slopes[:-1], 1), jnp.tensordot(self.error_weights, slopes, 1)
+        change, error = self._sums(rates, y, start, h, np.array([[*self.weights, 0], self.error_weights]), unroll)
+        return y + change, error
 
 
 def _pair(stages: list[list[float]], weights: list[float], lower_order: list[float], error_order: int) -> Pair:
@@ -80,6 +86,11 @@ DORMAND_PRINCE = _pair(
 )
 
 
+def step_after_trial(error: Array) -> Array:
+    """The step for `integrate` to try first, once a `CLASSICAL` one over the whole span had this error."""
+    return step_factor(error, jnp.ones(()), DORMAND_PRINCE.error_order, jnp.array(True))
+
+
 class _Progress(NamedTuple):
     time: Array
     next_step: Array
@@ -98,7 +109,7 @@ def integrate(
     def running(now: _Progress) -> Array:
         return (now.time < END) & (now.next_step >= _SHORTEST_STEP) & (now.attempts < MOST_ATTEMPTS)
 
-    def plan(now: _Progress, y: Array) -> tuple[_Progress, tuple[Array, Array], Array]:
+    def plan(now: _Progress, y: Array) -> tuple[_Progress, tuple[Array, Array], Array, Array]:
         left = 1 - now.time
         h = left / jnp.ceil(left / jnp.minimum(now.next_step, longest) - _MOST_STRETCH)
         after, estimate = DORMAND_PRINCE.error(rates, y, now.time, h)
@@ -110,7 +121,7 @@ def integrate(
             last_error=jnp.where(accepted, error, now.last_error),
             attempts=now.attempts + 1,
         )
-        return later, (now.time, h), accepted
+        return later, (now.time, h), accepted, after
 
     start = _Progress(
         time=jnp.zeros(()), next_step=jnp.asarray(first, float), last_error=jnp.ones(()), attempts=jnp.zeros(())

@@ -21,7 +21,7 @@ from dynx.engine.likelihood import log_likelihood
 from dynx.engine.problem import Problem, Run
 from dynx.engine.queries import Draws, Ending, Moments, View
 from dynx.engine.query_call import query
-from dynx.filters.gaussian.giving_way import GivingWay
+from dynx.filters.gaussian.giving_way import GivingWay, state_for
 from dynx.filters.grid.config import GridConfig
 from dynx.filters.posterior import Joint
 from dynx.results.description import Description
@@ -134,11 +134,24 @@ class Result(Description, Keeper):
         described = {field.name: getattr(site, field.name) for field in fields(Description)}
         return cls(**described, simulation=simulation, has_data=has_data, computed_log_likelihood=likelihood)
 
+    def _needs_grid(self, times: str) -> Array:
+        return self.keep(("needs grid", times), lambda: _ask(self._problem(times), _uses_grid))
+
+    def _settled(self, times: str) -> Problem:
+        """The problem at these times; with no grid in reserve, if it is known that no series needs one."""
+        problem = self._problem(times)
+        if not isinstance(problem.config, GivingWay) or is_traced(problem):
+            return problem
+        if is_traced(flags := self._needs_grid(times)) or np.asarray(flags).any():
+            return problem
+        config, data = problem.config.gaussian, problem.per_series
+        return problem.replace(config=config, per_series=data._replace(previous=state_for(config, data.previous)))
+
     def _summarize(
         self, function: Callable[..., Tree], view: View, *settings: Hashable, arrays: tuple[AnyArray, ...] = ()
     ) -> Tree:
         """A query of the view's marginals. They are kept, so only the first one compiles and runs the filter."""
-        problem = self._problem(view.times)
+        problem = self._settled(view.times)
         count = math.prod(problem.mapped_shape + problem.batch_shape)
         marginals = self.keep(view, lambda: _ask(problem, queries.marginals, view, count, unrounded=True))
         problem = problem.replace(per_series=problem.per_series._replace(marginals=marginals))
@@ -153,12 +166,11 @@ class Result(Description, Keeper):
         return self.computed_log_likelihood
 
     @property
-    @kept
     def used_grid(self) -> AnyArray:
         """Whether the grid gave each series' numbers."""
         problem = self.problem
         if isinstance(problem.config, GivingWay):
-            return _ask(problem, _uses_grid)
+            return self._needs_grid("observed")
         return np.full(problem.mapped_shape + problem.batch_shape, isinstance(problem.config, GridConfig))
 
     @property

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from dynx.staging.staged import Staged, stage
 Progress = TypeVar("Progress")
 State = TypeVar("State")
 Choice = TypeVar("Choice")
+Plan: TypeAlias = tuple[Progress, Choice, Array | bool] | tuple[Progress, Choice, Array | bool, State]
 
 
 @runtime_checkable
@@ -96,7 +97,7 @@ class _Unwinding(NamedTuple, Generic[State]):
 @with_forward_mode
 def adaptive_loop(
     running: Callable[[Progress], Array],
-    plan: Callable[[Progress, State], tuple[Progress, Choice, Array | bool]],
+    plan: Callable[[Progress, State], Plan[Progress, Choice, State]],
     advance: Callable[[State, Choice], State],
     progress: Progress,
     state: State,
@@ -104,12 +105,14 @@ def adaptive_loop(
     """While `running(progress)`: plan a step, and if the plan accepts it, take it.
 
     `plan(progress, state)` gives the next progress, a choice, and whether to go on to `advance(state, choice)`.
+    A plan that has worked out that next state may give it too, and `advance` then runs only for derivatives.
+
     Gradients flow through `advance` alone, with the choices held fixed. Memory is bounded: steps that do
     not fit on the tape are replayed from the start. A replay is compiled apart, and rounding can lead it to other
     steps. So it runs to its own end, and a `Realigning` progress joins that to the first run's.
     """
     planner = stage(plan, progress, state).hoisted()
-    _, choice, _ = planner.abstract
+    _, choice, *_ = planner.abstract
     advancer = stage(advance, state, choice).hoisted()
     schedule = lax.stop_gradient(_Schedule(stage(running, progress), planner, progress))
     progress, state = _adaptive_loop(schedule, advancer, state)
@@ -117,22 +120,22 @@ def adaptive_loop(
 
 
 @jax.custom_jvp
-def _advanced(advance: Staged, state: State, choice: object) -> State:
-    return advance(state, choice)
+def _advanced(advance: Staged, state: State, choice: object, planned: list[State]) -> State:
+    return planned[0] if planned else advance(state, choice)
 
 
 @_advanced.defjvp
-def _advanced_jvp(primals: tuple[Staged, State, object], tangents: tuple[Staged, State, object]) -> tuple[State, State]:
+def _advanced_jvp(primals: tuple[Staged, State, object, object], tangents: tuple[object, ...]) -> tuple[State, State]:
     """A Hessian takes the forward derivative of both passes. A loop within `advance` has one only under `vjp`."""
-    *moving, choice = primals
+    *moving, choice, _ = primals
     return jax.jvp(lambda *at: jax.vjp(lambda f, state: f(state, choice), *at)[0], moving, list(tangents[:2]))
 
 
 @jax.jit
 def _attempt(plan: Staged, advance: Staged, progress: Progress, state: State) -> tuple[Progress, State, Array, Array]:
     """The next progress and state, whether that is a step, and its row of the tape. One trace serves all passes."""
-    progress, choice, accepted = plan(progress, lax.stop_gradient(state))
-    later = select(accepted, _advanced(advance, state, choice), state)
+    progress, choice, accepted, *planned = plan(progress, lax.stop_gradient(state))
+    later = select(accepted, _advanced(advance, state, choice, planned), state)
     return progress, later, accepted, ravel_pytree((state, choice))[0]
 
 
@@ -160,7 +163,7 @@ def _run(
 
 def _blank_row(schedule: _Schedule[Progress], state: State) -> tuple[Array, Callable[[Array], tuple[State, object]]]:
     """A row of zeros for the tape, and the function that reads a state and a choice from a row."""
-    _, choice, _ = schedule.plan.abstract
+    _, choice, *_ = schedule.plan.abstract
     return ravel_pytree(jax.tree.map(jnp.zeros_like, (state, choice)))
 
 

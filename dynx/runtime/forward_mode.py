@@ -56,7 +56,7 @@ def _loop_of_order(
             return loop(running, plan, advance, progress, state)
     planner = stage(plan, progress, state)
     schedule = lax.stop_gradient((stage(running, progress), planner, progress))
-    _, choice, _ = planner.abstract
+    _, choice, *_ = planner.abstract
     return _staged_loop(loop, order, schedule, stage(advance, state, choice), state)
 
 
@@ -102,7 +102,8 @@ def _with_tangent(
         return join(state, partition(tangent, is_real)[0])
 
     def plan_both(progress: Progress, both: State) -> object:
-        return plan(progress, split(both)[0])
+        # A next state that the plan gives would have no tangent.
+        return plan(progress, split(both)[0])[:3]
 
     progress, both = _loop_of_order(loop, order - 1, running, plan_both, advance_both, progress, join(state, slopes))
     state, slopes = split(both)

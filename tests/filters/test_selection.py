@@ -123,6 +123,18 @@ def test_a_gaussian_filter_gives_way_only_where_it_does_not_fit():
     assert panel.used_grid.tolist() == [False, True] and panel.method == "UKFConfig and GridConfig"
 
 
+def test_fields_share_one_pass_where_the_grid_is_not_needed(monkeypatch):
+    step = lambda x, u, t, t_next: dist.Normal(0.5 * x + 0.01 * jnp.cos(x), 0.3)  # noqa: E731
+    model, y = dsx.DynamicalModel(dist.Normal(), step, lambda x, u, t: dist.Normal(x, 1.0)), np.sin(np.arange(7))
+    whole = run(model, y, dsx.UKFConfig()).smoothed.mean
+    result = run(model, y[3:], times=np.arange(3, 7), previous=run(model, y[:3]))
+
+    traced, smooth = [], dsx.UKFConfig.smooth
+    monkeypatch.setattr(dsx.UKFConfig, "smooth", lambda *args: traced.append(1) or smooth(*args))
+    close([result.smoothed.mean, result.fitted.mean], [whole[3:]] * 2)
+    assert len(traced) == 1
+
+
 def test_a_python_number_has_a_gradient_through_either_filter(x64):
     def likelihood(bend):
         step = lambda x, u, t, t_next: dist.Normal(bend * jnp.sin(2 * x), 0.3)  # noqa: E731

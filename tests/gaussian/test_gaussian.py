@@ -25,6 +25,21 @@ def test_factors_of_singular_and_badly_scaled_matrices(size):
             close((factor / units[:, None]) @ (factor / units[:, None]).T, rows @ rows.T, 1e-11)
 
 
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_a_factor_and_its_gradient_where_any_one_entry_has_no_variance(size):
+    rows = np.random.default_rng(size).normal(size=(size, size))
+
+    @jax.jit
+    @jax.jacfwd
+    def change(scale, kept):
+        factor = psd_factor(scale * kept @ kept.T)
+        return factor @ factor.T
+
+    for known in range(size):
+        kept = rows * (np.arange(size) != known)[:, None]
+        close(change(1.0, kept), kept @ kept.T)
+
+
 @pytest.mark.parametrize("cov", [[[1, 0], [0, -1e-9]], [[1, 2], [2, 1]], [[1, 0], [0.5, 1]], [[0, 1], [1, 1]]])
 def test_what_is_not_a_covariance_has_no_factor(cov):
     assert np.isnan(checked(np.array(cov, float))).all()

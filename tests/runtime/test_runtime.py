@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 from dynx.runtime.adaptive import adaptive_loop
+from dynx.runtime.forward_mode import forward_mode
 from dynx.runtime.lanes import map_lanes
 from dynx.runtime.loops import or_else, prefix_scan, scan
 from tests.helpers import close
@@ -19,6 +20,19 @@ def test_adaptive_loop_differentiates_beyond_its_tape(count):
         return adaptive_loop(lambda i: i < count, lambda i, x: (i + 1, 1.0, True), lambda x, c: x * a * c, 0, 2 * a)[1]
 
     close(jax.jit(jax.grad(power))(1.01), 2 * (count + 1) * 1.01**count)
+
+
+def test_a_plan_that_gives_the_next_state_keeps_every_derivative():
+    def power(a):
+        def plan(i, x):
+            return i + 1, 1.0, i != 2, x * a
+
+        return adaptive_loop(lambda i: i < 6, plan, lambda x, c: x * a * c, 0, 2 * a)[1]
+
+    close(jax.jit(jax.value_and_grad(power))(1.1), (2 * 1.1**6, 12 * 1.1**5))
+    close(jax.jit(jax.hessian(power))(1.1), 60 * 1.1**4)
+    with forward_mode():
+        close(jax.jit(jax.jacfwd(power))(1.1), 12 * 1.1**5)
 
 
 def test_a_checkpointed_scan_has_the_plain_gradient():

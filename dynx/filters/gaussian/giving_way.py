@@ -13,10 +13,10 @@ from dynx.filters.gaussian.filter import GaussianFilter
 from dynx.filters.gaussian.misfit import is_oscillator, misfit
 from dynx.filters.grid.config import GridConfig, Grids
 from dynx.filters.grid.in_reserve import in_reserve
-from dynx.filters.grid.masses import without_nan_gradient
 from dynx.filters.posterior import Mixture
 from dynx.filters.protocol import FilterConfig, Keep, Kept
 from dynx.gaussian.algebra import Gaussian
+from dynx.runtime.finite_gradient import without_nan_gradient
 from dynx.runtime.loops import anywhere, or_else
 from dynx.runtime.whole_gradient import value_and_gradient, with_whole_gradient
 from dynx.system.series import Series, Step

@@ -34,21 +34,22 @@ def drift_and_slope(
     drift = field.drift
     guarded = flat_at_zero(drift, STATE, TIME)
 
-    def value_at(y: Array) -> Array:
-        return guarded(y, u, t)
+    def tangent_at(y: Array) -> tuple[Array, Array]:
+        jacobian, value = jax.jacfwd(lambda y: (guarded(y, u, t),) * 2, has_aux=True)(y)
+        return value, jacobian
 
-    jacobian_at = jax.jacfwd(value_at)
     if isinstance(rule, Taylor) or drift.degree(STATE) <= AFFINE:
-        return value_at(mean), jacobian_at(mean)
+        return tangent_at(mean)
     if len(mean) <= _LARGEST_HESSIAN and drift.is_quadratic(STATE):
         # Sigma points are exact for mass action, and so is this, with no factor of the covariance.
         # E[f] = f(m) + tr(f'' P) / 2, and E[f'] = f'(m).
-        hessian = jax.jacfwd(jacobian_at)(jnp.zeros_like(mean))
-        return value_at(mean) + jnp.tensordot(hessian, cov) / 2, jacobian_at(mean)
+        _, hessian = jax.jacfwd(tangent_at)(jnp.zeros_like(mean))
+        value, slope = tangent_at(mean)
+        return value + jnp.tensordot(hessian, cov) / 2, slope
     domain = Domain.of(drift)
     centre, root = rule.within(domain, mean, _root(field, cov), u, t)
     weights, points = rule.points_along(centre, root)
-    values, jacobians = jax.vmap(value_at)(points), jax.vmap(jacobian_at)(points)
+    values, jacobians = jax.vmap(tangent_at)(points)
     value, slope = weights @ values, jnp.tensordot(weights, jacobians, 1)
     if with_secants and may_saturate(drift):
         slope += _secants_excess(rule.spread(len(mean)), centre, root, values, jacobians)

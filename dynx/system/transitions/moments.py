@@ -18,7 +18,7 @@ from dynx.gaussian.factors import diagonal, psd_factor
 from dynx.gaussian.linear_sde import fastest_rate
 from dynx.gaussian.linearization import Rule, Taylor
 from dynx.ode.powers import flat_at_zero, is_rough
-from dynx.ode.runge_kutta import CLASSICAL, integrate
+from dynx.ode.runge_kutta import CLASSICAL, integrate, step_after_trial
 from dynx.staging.degree import AFFINE
 from dynx.system.series import Inputs
 from dynx.system.transitions.expectations import drift_and_slope, may_saturate, noise_covariance
@@ -111,9 +111,8 @@ class MomentFlow(Flow):
         one = jnp.ones(())
         moving = jnp.isfinite(belief.mean).all() & (inputs.t_next > inputs.t)
 
-        def in_steps() -> tuple[Array, Array]:
-            # One step can miss a feature in time, so a drift that uses t starts with a short one.
-            first = jnp.where(moving, 1.0 if self.field.is_autonomous else _FIRST_STEP, 0.0)
+        def in_steps(first: Array | float) -> tuple[Array, Array]:
+            first = jnp.where(moving, first, 0.0)
             longest = jnp.minimum(1 / (self.substeps or 1), 1.0 if self.max_step is None else self.max_step / inputs.dt)
             solution, reached = integrate(
                 rates, start, functools.partial(norm, share=share * _MANY_STEPS), first, longest
@@ -122,15 +121,21 @@ class MomentFlow(Flow):
 
         is_affine = self.field.drift.degree(STATE) <= AFFINE
         if is_affine or not self.field.is_autonomous or self.max_step is not None or self.substeps:
-            return in_steps()
+            # One step can miss a feature in time, so a drift that uses t starts with a short one.
+            return in_steps(1.0 if self.field.is_autonomous else _FIRST_STEP)
         needs_test = not isinstance(rule, Taylor) and may_saturate(self.field.drift)
         quick = jax.tree_util.Partial(_rates_without_secants, *problem) if needs_test else rates
         # The trial has no gradient, since one that overflows would make it NaN. Its work is merged with the step's.
         trial, error = CLASSICAL.error(lax.stop_gradient(quick), start, zero, one, unroll=True)
+        step_error = norm(error, trial, share)
         if needs_test:
             error = abs(error) + abs(lax.stop_gradient(rates)(one, trial) - lax.stop_gradient(quick)(one, trial))
         is_easy = moving & (norm(error, trial, share) <= 1)
-        return lax.cond(is_easy, lambda: (CLASSICAL.step(quick, start, zero, one, unroll=True), one), in_steps)
+        return lax.cond(
+            is_easy,
+            lambda: (CLASSICAL.step(quick, start, zero, one, unroll=True), one),
+            lambda: in_steps(step_after_trial(step_error)),
+        )
 
 
 def _unpack(solution: Array, mean: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip would take a minute to byte-compile every module. Python compiles and keeps the few that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs bench
 
@@ -8,10 +10,8 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/cholera.py
 
 # NumPyro orders its pytrees by hash, so a fixed seed lets the compilation cache hit.
-# Each example is a process of its own, which would otherwise compile dynx's source again.
 test: $(VENV)/.test $(VENV)/.docs
 	$(MAKE) -j2 lint docs
-	$(BIN)/python -m compileall -q dynx
 	PYTHONHASHSEED=0 $(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.test
@@ -31,5 +31,5 @@ $(BIN)/python:
 
 .PRECIOUS: $(VENV)/.%
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -1,12 +1,15 @@
 """Econometric models: value and gradient beside statsmodels' score, and a NUTS fit beside pymc-extras'.
 
 Each fit has a process of its own, with one chain, and its time includes compiling. Both sides have the same priors.
+PyMC keeps what it compiles on disk, so it is timed twice: with an empty cache, and again.
 """
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -113,16 +116,23 @@ def child(side):
     print(json.dumps({"seconds": seconds, "mean": draws.mean(0).tolist(), "std": draws.std(0).tolist()}))
 
 
+def process(side, **environment):
+    command = [sys.executable, "-m", "benchmarks.time_series", side]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment, text=True).splitlines()[-1])
+
+
 def nuts():
     if not importlib.util.find_spec("pymc_extras"):
         print("  (pymc-extras is not installed, so there is no NUTS fit to compare)")
         return
-    commands = ([sys.executable, "-m", "benchmarks.time_series", side] for side in ("dynx", "pymc"))
-    ours, theirs = (json.loads(subprocess.check_output(own, text=True).splitlines()[-1]) for own in commands)
-    apart = abs(np.subtract(ours["mean"], theirs["mean"]) / theirs["std"]).max()
-    print(f"  (the means are {apart:.2f} sd apart)")
-    report("Airline ARIMA: NUTS, for each 1,000 effective draws", "pymc-extras", ours["seconds"], theirs["seconds"], 5)
-    assert apart < 0.3
+    ours = process("dynx")
+    with tempfile.TemporaryDirectory() as cache:
+        for peer in ("pymc-extras", "pymc-extras, from its disk cache"):
+            theirs = process("pymc", PYTENSOR_FLAGS=f"base_compiledir={cache}")
+            apart = abs(np.subtract(ours["mean"], theirs["mean"]) / theirs["std"]).max()
+            print(f"  (the means are {apart:.2f} sd apart)")
+            report("Airline ARIMA: NUTS, for each 1,000 effective draws", peer, ours["seconds"], theirs["seconds"], 5)
+            assert apart < 0.3
 
 
 def main():

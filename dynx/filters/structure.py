@@ -91,6 +91,8 @@ def may_stray(system: System) -> bool:
     Left out are linear steps seen through a family with one peak, which quadrature is trusted with, and states with
     no noise, which soon lie along a ridge too thin for a grid.
     """
+    if system.is_deterministic:
+        return False
     step = system.transition.motion
     if field := field_of(step):
         if field.noise is None:

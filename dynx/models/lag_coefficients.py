@@ -15,8 +15,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import betaln, multigammaln
 from numpyro.distributions import constraints, transforms
+from scipy.special import betaln, multigammaln
 
 from dynx.aliases import AnyArray, Numbers
 from dynx.checks import as_array, check_count, numpy_for
@@ -249,8 +249,8 @@ class StationaryCoefficients(dist.Distribution):
             log_volume = order * (m**2 * np.log(np.pi) / 2 + multigammaln((m + 1) / 2, m) - multigammaln(m + 0.5, m))
         else:
             a, b = _beta_shapes(order)
-            log_volume = (betaln(1.0 * a, 1.0 * b) + (a + b - 1) * np.log(2)).sum()
-        return jnp.where(self.support(value), -log_volume, -jnp.inf)
+            log_volume = (betaln(a, b) + (a + b - 1) * np.log(2)).sum()
+        return jnp.where(self.support(value), -float(log_volume), -jnp.inf)
 
 
 class InvertibleCoefficients(StationaryCoefficients):

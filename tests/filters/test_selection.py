@@ -51,6 +51,14 @@ def test_with_more_than_two_states_a_blind_filter_is_refused(cause):
         chosen(BLIND[cause])
 
 
+@pytest.mark.parametrize(
+    "evolution", [dsx.ContinuousTimeStateEvolution(lambda x, u, t: -x), lambda x, u, t, t_next: dist.Delta(x / 2)]
+)
+def test_a_known_path_keeps_no_grid_in_reserve(evolution):
+    model = dsx.DynamicalModel(np.ones(1), evolution, lambda x, u, t: dist.Normal(x, 0.1 * x))
+    assert not chosen(model).may_give_way
+
+
 def test_a_named_gaussian_filter_is_given_as_it_is():
     assert chosen(BLIND["whole numbers"], dsx.UKFConfig()) == dsx.UKFConfig()
 

@@ -33,6 +33,8 @@ table = pd.read_csv(SOURCE, sep=None, engine="python", encoding="utf-8-sig").dro
 table = table.rename(columns=lambda name: name.strip().lower())
 if absent := {"date", "in_bed"} - set(table):
     sys.exit(f"{SOURCE} lacks the columns {sorted(absent)}. Put the header on its first line.")
+if table.empty:
+    sys.exit(f"{SOURCE} has no rows. Put a date and a count on each line below the header.")
 dates = pd.to_datetime(table["date"].astype(str).str.strip(), format="ISO8601", errors="coerce")
 if dates.isna().any():
     sys.exit(f"{SOURCE} has the date '{table['date'][dates.isna()].iloc[0]}'. Write dates as 1978-01-22.")

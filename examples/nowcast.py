@@ -109,7 +109,7 @@ low, median, high = weekly.quantile([0.025, 0.5, 0.975], ["chain", "draw"])
 axes[1].errorbar(weekly["covid_time"], median, [median - low, high - median], fmt="_", label="fit, 95%")
 axes[1].plot(data["deaths"], ".", color="0.15", label="data")
 axes[1].set(ylabel="deaths a week", yscale="log")
-axes[1].legend(frameon=False)
+axes[1].legend(frameon=False, loc="upper left")
 for label, fit in {f"contacts cut by {CUT:.0%}": with_cut, "contacts as now": idata}.items():
     dsx.plot.forces(fit, ax=axes[2], names="Rt", label=label)
 axes[2].axhline(1, color="0.4", linestyle="--", linewidth=1)

@@ -363,7 +363,7 @@ def residuals(
             seen = np.sort(curve.values[~np.isnan(curve.values)])
             _autocorrelation(lag_ax, np.nan_to_num(curve.values - seen.mean()), len(seen))
             _normal_quantiles(normal_ax, seen)
-    _finish(axes, curves)
+    _finish(axes, [curve._replace(name=f"{curve.name}, residual") for curve in curves])
     return ax
 
 

@@ -4,15 +4,20 @@ BIN := $(VENV)/bin
 # pip would take a minute to byte-compile every module. Python compiles and keeps the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test pytest test-long lint docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/cholera.py
 
-# NumPyro orders its pytrees by hash, so a fixed seed lets the compilation cache hit.
 test: $(VENV)/.test $(VENV)/.docs
-	$(MAKE) -j2 lint docs
+	$(MAKE) -j2 lint docs pytest
+
+# NumPyro orders its pytrees by hash, so a fixed seed lets the compilation cache hit.
+pytest: $(VENV)/.test
 	PYTHONHASHSEED=0 $(BIN)/pytest -n auto --dist worksteal
+
+test-long: $(VENV)/.test
+	$(BIN)/pytest -n auto -m long
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -28,6 +28,10 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_mu
 gc.set_threshold(50_000, 20, 100)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest ends with several full collections
+
+
 @pytest.fixture(scope="session")
 def example_posteriors():
     """Small ArviZ objects for the docstrings that need one."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("[a-z]*.py"))
+LONG = ("covid_contact_rate", "nowcast")
 FILES = {
     "covid_contact_rate": "covid_germany.csv",
     "nowcast": "covid_germany.csv",
@@ -82,7 +83,9 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
+@pytest.mark.parametrize(
+    "script", [pytest.param(path, id=path.stem, marks=[pytest.mark.long] * (path.stem in LONG)) for path in EXAMPLES]
+)
 def test_example(script, tmp_path, data_file):
     arguments = [data_file(FILES[script.stem])] if script.stem in FILES else []
     done = subprocess.run(

@@ -254,6 +254,7 @@ def test_an_sde_whose_drift_and_diffusion_switch_on_a_date():
         close(actual, wanted, 0.02)
 
 
+@pytest.mark.long
 def test_a_latent_force_and_a_threshold_against_draws():
     def model(threshold):
         return ode_model(
@@ -343,6 +344,7 @@ def test_fit_and_nuts_recover_a_switch(kind):
     assert abs(draws.mean() - mean) < 0.3 * std and 0.8 < draws.std() / std < 1.25
 
 
+@pytest.mark.long
 def test_a_hessian_through_nested_solves():
     def end(stop):
         return dsx.solve_ivp(lambda t, y: -y * (t < stop), (0, 1), [1.0], t_eval=[1.0]).mean[0, 0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("[a-z]*.py"))
-LONG = ("covid_contact_rate", "nowcast")
+LONG = "covid_contact_rate nowcast flu volatility lynx_hare nile theophylline lorenz neural_drift".split()
 FILES = {
     "covid_contact_rate": "covid_germany.csv",
     "nowcast": "covid_germany.csv",

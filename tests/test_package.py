@@ -25,7 +25,9 @@ assert not any(map(importlib.util.find_spec, ["pytest", "mkdocs", "dynamax", "st
 """
 
 
-@pytest.mark.parametrize(("version", "source"), [("3.11", "wheel"), ("3.13", "git")])
+@pytest.mark.parametrize(
+    ("version", "source"), [("3.11", "wheel"), pytest.param("3.13", "git", marks=pytest.mark.long)]
+)
 def test_a_plain_install_works(version, source, tmp_path):
     environment = os.environ | {"PYENV_VERSION": version}
 

@@ -71,6 +71,7 @@ def test_likelihood_and_gradient(kind, method, x64):
 
 
 @pytest.mark.parametrize("method", ["solve_ivp", "ODEFilter"])
+@pytest.mark.long
 def test_switches_on_an_observation_or_at_the_start_count_once(method):
     def drift(p):
         # Each is written twice, so two switches meet at every crossing.

@@ -57,6 +57,7 @@ def test_a_bouncing_ball(way):
     close(pull_back(weights)[0], exact_pull_back(weights)[0], 1e-7)
 
 
+@pytest.mark.long
 def test_a_ball_that_comes_to_rest_is_named():
     for kept, end in [(0.0, "1"), (0.5, "3"), (0.95, "39")]:
         with pytest.raises(ValueError, match=f"t = {end}: a trigger fires again and again"):

@@ -22,7 +22,7 @@ from dynx.native.arrays import is_small
 from dynx.native.code import TooLargeError
 from dynx.native.expansions import EXPANSIONS, join_words, split_word
 from dynx.native.rules import ArrayType, is_key
-from dynx.staging.jaxprs import AnyJaxpr
+from dynx.staging.jaxprs import AnyJaxpr, constants_of, unwrapped
 
 Result = TypeVar("Result")
 
@@ -141,8 +141,8 @@ def _with_calls(value: object) -> Any:  # noqa: ANN401
         return tuple(map(_with_calls, value))
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
-    jaxpr = getattr(value, "jaxpr", value)
-    constants = getattr(value, "consts", [])
+    jaxpr = unwrapped(value)
+    constants = constants_of(value)
     known = {var: x for var, x in zip(jaxpr.constvars, constants, strict=False) if _is_known(x)}
     runs = itertools.groupby(jaxpr.eqns, _is_taken)
     rewritten: list[JaxprEqn] = []

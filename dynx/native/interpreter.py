@@ -18,7 +18,7 @@ from dynx.native.expansions import EXPANSIONS
 from dynx.native.rules import ArrayType, Call, Rule
 from dynx.native.scalars import BOOL, BYTE, INDEX, Scalar, convert, select, strict_product
 from dynx.native.workspace import Workspace
-from dynx.staging.jaxprs import AnyJaxpr, scan_operands
+from dynx.staging.jaxprs import AnyJaxpr, constants_of, scan_operands, unwrapped
 
 # The primitives that only call a program, and the parameter that holds it.
 CALLS = dict.fromkeys(("jit", "remat2", "native_call"), "jaxpr") | {
@@ -36,7 +36,7 @@ def run(
 
     `homes` has, by their numbers, where some results are to go. Working them out there saves a copy.
     """
-    jaxpr: Any = getattr(program, "jaxpr", program)
+    jaxpr: Any = unwrapped(program)
     atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
     uses = Counter(atom for atom in atoms if isinstance(atom, Var))
     values = {}
@@ -59,7 +59,7 @@ def run(
             _count_reader(values[atom], -1)
         return values[atom] if uses[atom] else values.pop(atom)
 
-    constants = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
+    constants = zip(jaxpr.constvars, constants_of(program), strict=True)
     bind([*jaxpr.constvars, *jaxpr.invars], [*(_constant(space, *pair) for pair in constants), *arguments])
     for eqn in jaxpr.eqns:
         bind(eqn.outvars, _equation(space, eqn, list(map(take, eqn.invars))))

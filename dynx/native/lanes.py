@@ -35,7 +35,7 @@ from dynx.native.scalars import (
 )
 from dynx.native.shapes import clamped
 from dynx.native.workspace import Workspace
-from dynx.staging.jaxprs import AnyJaxpr, scan_operands
+from dynx.staging.jaxprs import AnyJaxpr, scan_operands, unwrapped
 
 # Each value fills this many registers, whose work the processor overlaps.
 _REGISTERS = 2
@@ -91,7 +91,7 @@ def _varies(array: Array) -> bool:
 
 def _varying_results(program: AnyJaxpr, flags: Sequence[bool]) -> list[bool]:
     """Which results may differ between lanes, if the flagged arguments do."""
-    jaxpr: Any = getattr(program, "jaxpr", program)
+    jaxpr: Any = unwrapped(program)
     varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
     for eqn in jaxpr.eqns:
         own = [isinstance(atom, Var) and atom in varying for atom in eqn.invars]
